@@ -1,0 +1,1 @@
+"""Internal. The OpenFlow 1.3 app."""

@@ -1,0 +1,1 @@
+"""SEaMLESS. The public Python interface is `seamless.client`; every other module is internal."""

@@ -1,0 +1,1 @@
+"""Internal. The `seamless` command."""

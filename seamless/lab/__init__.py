@@ -1,0 +1,1 @@
+"""Internal. A one-machine data centre for the demo, the tests and the benchmarks."""

@@ -1,0 +1,1 @@
+"""Internal. Divert, hold and release a VM's packets."""

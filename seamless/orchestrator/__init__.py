@@ -1,0 +1,1 @@
+"""Internal. The daemon: lifecycle, journal, idle policy, API and metrics."""

@@ -1,0 +1,54 @@
+"""The settings in effect, as the rest of the daemon sees them."""
+
+from dataclasses import dataclass
+from datetime import time
+from ipaddress import IPv4Network, IPv6Network
+from pathlib import Path
+
+from seamless.protocol.api import DEFAULT_SOCKET
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class DaemonSettings:
+    socket: Path = Path(DEFAULT_SOCKET)
+    state_dir: Path = Path("/var/lib/seamless")  # the journal and the cached files
+    run_dir: Path = Path("/run/seamless")  # on tmpfs: checkpoints and the tracer's socket
+    libvirt_uri: str = "qemu:///system"
+    docker_host: str = "unix:///var/run/docker.sock"
+    ovs_run_dir: Path = Path("/run/openvswitch")
+    sink_image: str = "seamless-sink:1"
+    cgroup_parent: str = ""  # of the sinks; empty for Docker's own choice
+    metrics_listen: str | None = "127.0.0.1:9477"
+    log_level: str = "info"
+    log_format: str = "text"  # or "json"
+    max_concurrent_parks: int = 1
+    memory_reserve_bytes: int = 512 * MIB  # what a wake must leave available on the host
+    sample_interval_seconds: float = 5.0
+
+
+@dataclass(frozen=True)
+class ProbeReply:
+    """What a parked VM says to an ignored source on this TCP port. Without `http_status` it only accepts."""
+
+    port: int
+    http_status: int | None = None
+    http_body: str = ""
+
+
+@dataclass(frozen=True)
+class VmSettings:
+    owners: tuple[str, ...] = ()  # user names, and group names after an "@"
+    strategy: str = "swap"  # or "ram", "disk"
+    copies: str = "auto"  # "on", "off", or "auto": on unless the VM has a non-root owner
+    copy_max_bytes: int = 64 * MIB  # of one gateway's own memory
+    guard_processes: tuple[str, ...] = ()  # patterns of process or unit names that are never copied
+    hold_deadline_seconds: float = 5.0  # how long the checkpoint of one gateway may hold its packets
+    resident_target_bytes: int = 56 * MIB  # what the `swap` strategy trims the paused VM to
+    idle_after_seconds: float | None = None
+    observe_only: bool = False
+    ignore_sources: tuple[IPv4Network | IPv6Network, ...] = ()
+    probe_replies: tuple[ProbeReply, ...] = ()
+    max_park_seconds: float | None = None
+    awake_hours: tuple[tuple[time, time], ...] = ()  # in the host's time zone

@@ -1,0 +1,85 @@
+"""What the daemon's API returns, version 1. `seamless.client` exports these types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Optional
+
+API_VERSION = 1
+DEFAULT_SOCKET = "/run/seamless/api.sock"
+
+
+@dataclass(frozen=True)
+class GatewayStatus:
+    name: str
+    mode: str  # "copy" or "guard"
+    reason: str
+    pids: tuple[int, ...] = ()
+    ports: tuple[str, ...] = ()  # such as "tcp/22"
+
+
+@dataclass(frozen=True)
+class WakeReport:
+    cause: str  # a sentence that names the peer, port or call
+    seconds: float  # from the trigger until what it was meant for could answer
+    kind: str = "request"  # "request", "traffic", "copy", "timer", "failure" or "outside"
+    at: float = 0.0  # Unix time
+    phases: dict[str, float] = field(default_factory=dict)  # seconds
+
+
+@dataclass(frozen=True)
+class VmStatus:
+    name: str
+    state: str  # "running", "parking", "parked", "waking", or libvirt's own "stopped" and "paused"
+    resident_bytes: int = 0  # the VM's cgroup plus its sink's, shim included
+    wakes: int = 0
+    last_wake: Optional[WakeReport] = None
+    gateways: tuple[GatewayStatus, ...] = ()
+    memory_bytes: int = 0  # the size of the VM
+    saved_bytes: int = 0  # what it cost before the park, less what it costs now
+    sink_bytes: int = 0  # the sink's part of resident_bytes
+    shared_bytes: int = 0  # the tracer and the cached files, which serve all parked VMs
+    strategy: Optional[str] = None
+    parked_at: Optional[float] = None  # Unix time
+    park_phases: dict[str, float] = field(default_factory=dict)  # seconds that each step of the last park took
+    idle_after_seconds: Optional[float] = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    vm: str
+    step: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Event:
+    at: float  # Unix time
+    vm: str
+    kind: str  # "parked", "woke", "turned_round", "park_failed", "guarded", "connections_lost", "would_park", ...
+    message: str
+
+
+@dataclass(frozen=True)
+class Explanation:
+    name: str
+    state: str
+    reason: str  # why the VM is in this state now
+    last_wake: Optional[WakeReport] = None
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str
+    overrides: dict[str, str]  # set with `seamless policy`
+    effective: dict[str, str]  # the configuration, with the overrides applied
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One of `seamless doctor`'s checks."""
+
+    check: str
+    level: str  # "ok", "warning" or "problem"
+    detail: str
+    fix: str = ""

@@ -1,0 +1,1 @@
+"""Internal. The container that stands in for a parked VM: restore, sandbox and delta."""

@@ -1,0 +1,1 @@
+"""Internal. The libvirt domain and its memory: balloon, cgroup cap and strategies."""
