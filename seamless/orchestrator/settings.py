@@ -7,7 +7,9 @@ from pathlib import Path
 
 from seamless.protocol.api import DEFAULT_SOCKET
 
+KIB = 1 << 10
 MIB = 1 << 20
+HOUSEKEEPING = "@housekeeping"  # in skip_timers, stands for the patterns in idle/housekeeping.toml
 
 
 @dataclass(frozen=True)
@@ -52,3 +54,14 @@ class VmSettings:
     probe_replies: tuple[ProbeReply, ...] = ()
     max_park_seconds: float | None = None
     awake_hours: tuple[tuple[time, time], ...] = ()  # in the host's time zone
+    busy_cpu_percent: float = 10.0  # of one core
+    busy_disk_bytes_per_second: int = 64 * KIB
+    ignore_ports: tuple[int, ...] = (67, 123, 547)  # DHCP, NTP and DHCPv6, in exchanges that the guest starts
+    keepalive_ports: tuple[int, ...] = (22,)  # where keep-alives may have any period
+    keepalive_min_interval_seconds: float = 10.0  # their shortest period on other ports
+    keepalive_max_bytes: int = 128  # of one segment's payload
+    skip_timers: tuple[str, ...] = (HOUSEKEEPING,)  # patterns of cron jobs and timers that a VM may sleep through
+    wake_for: tuple[str, ...] = ()  # exceptions to skip_timers
+    wake_lead_seconds: float = 15.0  # how long before due work a VM wakes
+    short_park_seconds: float = 60.0  # a wake sooner than this is a flap
+    backoff_max_seconds: float = 3600.0  # the most that flaps and failures add to idle_after

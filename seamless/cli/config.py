@@ -1,0 +1,38 @@
+"""`seamless config`: check a configuration file without a daemon."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from seamless.protocol.errors import Refused
+
+app = typer.Typer(help="Work with the configuration file.", no_args_is_help=True)
+
+
+@app.command()
+def check(
+    file: Annotated[Path, typer.Argument(help="The TOML file.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Validate a configuration file and print the settings in effect."""
+    try:
+        from seamless.orchestrator import config  # A client on a laptop lacks what this imports.
+    except ModuleNotFoundError as error:
+        raise Refused(f"checking a file needs {error.name}; install seamless-vm[host], or run this on a host") from None
+
+    loaded = config.load_config(file)
+    daemon, defaults = config.describe_daemon(loaded.daemon), config.describe_vm(loaded.defaults)
+    rules = [{"match": rule.match, **config.describe_rule(rule)} for rule in loaded.rules]
+    if as_json:
+        document = {"version": config.CONFIG_VERSION, "daemon": daemon, "defaults": defaults, "vm": rules}
+        typer.echo(json.dumps(document, indent=2))
+        return
+    tables = [_table("[daemon]", daemon), _table("[defaults]", defaults), *(_table("[[vm]]", rule) for rule in rules)]
+    typer.echo("\n\n".join([f"# {file} is valid. The settings in effect:", *tables]))
+
+
+def _table(header: str, settings: Mapping[str, str]) -> str:
+    return "\n".join([header, *(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())])

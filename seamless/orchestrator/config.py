@@ -1,0 +1,184 @@
+"""Read the configuration file, and work out each VM's settings from it."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from seamless.orchestrator.config_keys import DAEMON_KEYS, VM_KEYS, Key, key_name
+from seamless.orchestrator.config_values import PATTERN, likely
+from seamless.orchestrator.settings import DaemonSettings, VmSettings
+from seamless.protocol.errors import Refused
+
+DEFAULT_PATH = Path("/etc/seamless/seamless.toml")
+CONFIG_VERSION = 1
+_TOP_LEVEL = ("version", "daemon", "defaults", "vm")
+
+_Table = tuple[str | int, ...]  # the way to a table from the top of the file, such as ("vm", 2)
+
+
+@dataclass(frozen=True)
+class VmRule:
+    """One `[[vm]]` table."""
+
+    match: str
+    changes: Mapping[str, Any]  # by the field of `VmSettings`
+
+
+@dataclass(frozen=True)
+class Config:
+    daemon: DaemonSettings = field(default_factory=DaemonSettings)
+    defaults: VmSettings = field(default_factory=VmSettings)
+    rules: tuple[VmRule, ...] = ()
+
+    def for_vm(self, name: str, overrides: Mapping[str, str]) -> VmSettings:
+        """The defaults, then each matching table in order, then the overrides of `seamless policy`."""
+        changes: dict[str, Any] = {}
+        for rule in self.rules:
+            if name == rule.match or fnmatchcase(name, rule.match):
+                changes.update(rule.changes)
+        try:
+            changes.update(_read_table(overrides, VM_KEYS, ()))
+        except _Mistake as mistake:
+            raise Refused(str(mistake)) from None
+        return replace(self.defaults, **changes) if changes else self.defaults
+
+
+class _Mistake(Exception):
+    def __init__(self, table: _Table, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}")
+        self.table = table
+        self.key = key
+
+
+def load_config(path: Path | None) -> Config:
+    """Without a path, the host's file if there is one. Raises `Refused`."""
+    if path is None and not DEFAULT_PATH.exists():
+        return Config()
+    path = path or DEFAULT_PATH
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise Refused(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
+    except UnicodeDecodeError:
+        raise Refused(f"{path} is not UTF-8 text, which TOML requires; save it as UTF-8") from None
+    try:
+        return _read_document(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        raise Refused(_syntax_message(path, text, error)) from None
+    except _Mistake as mistake:
+        raise Refused(f"{path}, line {_line_of(mistake, text)}: {mistake}") from None
+
+
+def describe_vm(settings: VmSettings) -> dict[str, str]:
+    """Each key with its value, as `seamless policy --set` takes it."""
+    return _describe(settings, VM_KEYS)
+
+
+def describe_daemon(settings: DaemonSettings) -> dict[str, str]:
+    return _describe(settings, DAEMON_KEYS)
+
+
+def describe_rule(rule: VmRule) -> dict[str, str]:
+    """Only the keys that the table sets."""
+    return {name: key.value.show(rule.changes[key.field]) for name, key in VM_KEYS.items() if key.field in rule.changes}
+
+
+def _describe(settings: object, keys: Mapping[str, Key]) -> dict[str, str]:
+    return {name: key.value.show(getattr(settings, key.field)) for name, key in keys.items()}
+
+
+def _read_document(document: dict[str, Any]) -> Config:
+    _check_version(document.get("version", CONFIG_VERSION))
+    for name, value in document.items():
+        if name not in _TOP_LEVEL:
+            raise _Mistake((), name, _unknown(name, _TOP_LEVEL))
+        if name in ("daemon", "defaults") and not isinstance(value, dict):
+            raise _Mistake((), name, f"this must be one table; write [{name}]")
+        if name == "vm" and not (isinstance(value, list) and all(isinstance(table, dict) for table in value)):
+            raise _Mistake((), name, 'this must be a list of tables; write [[vm]], and match = "NAME" below it')
+    return Config(
+        DaemonSettings(**_read_table(document.get("daemon", {}), DAEMON_KEYS, ("daemon",))),
+        VmSettings(**_read_table(document.get("defaults", {}), VM_KEYS, ("defaults",))),
+        tuple(_read_rule(table, ("vm", index)) for index, table in enumerate(document.get("vm", []))),
+    )
+
+
+def _check_version(version: object) -> None:
+    if type(version) is not int or version < 1:
+        raise _Mistake((), "version", f"{version!r} is not a version; write version = {CONFIG_VERSION}")
+    if version > CONFIG_VERSION:
+        problem = f"the file is of version {version}, and this release reads up to {CONFIG_VERSION}; upgrade SEaMLESS"
+        raise _Mistake((), "version", problem)
+
+
+def _read_rule(table: dict[str, Any], where: _Table) -> VmRule:
+    changes = _read_table(table, {"match": Key("match", PATTERN), **VM_KEYS}, where)
+    if "match" not in changes:
+        raise _Mistake(where, "match", 'this [[vm]] table names no VM; add match = "NAME", or a pattern like "web-*"')
+    return VmRule(changes.pop("match"), changes)
+
+
+def _read_table(table: Mapping[str, object], keys: Mapping[str, Key], where: _Table) -> dict[str, Any]:
+    fields = {}
+    for name, value in table.items():
+        if name not in keys:
+            raise _Mistake(where, name, _unknown(name, tuple(keys)))
+        try:
+            fields[keys[name].field] = keys[name].value.read(value)
+        except ValueError as error:
+            raise _Mistake(where, name, str(error)) from None
+    return fields
+
+
+def _unknown(name: str, choices: tuple[str, ...]) -> str:
+    if name in DAEMON_KEYS:
+        return "this key belongs in the configuration's [daemon] table"
+    if name in VM_KEYS:
+        return "this key belongs in [defaults] or in a [[vm]] table"
+    if name == "match":
+        return "this key belongs in a [[vm]] table"
+    if name == "version":
+        return "this key belongs at the top of the file, above the first table"
+    return f"unknown key; {likely(key_name(name), choices)}"
+
+
+def _line_of(mistake: _Mistake, text: str) -> int:
+    """tomllib keeps no positions. The line is the one without whose key the document lacks that key."""
+    lines = text.split("\n")
+    for index, line in enumerate(lines):
+        if mistake.key in line:
+            renamed = line.replace(mistake.key, f"{mistake.key}-renamed", 1)
+            if f"{mistake.key}-renamed" in _table("\n".join([*lines[:index], renamed, *lines[index + 1 :]]), mistake):
+                return index + 1
+    headers = [number for number, line in enumerate(lines, 1) if re.match(r"\s*\[\[\s*vm\s*\]\]", line)]
+    return next((line for index, line in enumerate(headers) if mistake.table == ("vm", index)), 1)
+
+
+def _table(text: str, mistake: _Mistake) -> Any:
+    try:
+        table: Any = tomllib.loads(text)
+        for step in mistake.table:
+            table = table[step]
+    except (tomllib.TOMLDecodeError, LookupError):
+        return {}
+    return table
+
+
+def _syntax_message(path: Path, text: str, error: tomllib.TOMLDecodeError) -> str:
+    lines = text.rstrip().split("\n")
+    place = re.search(r"at line (\d+)", str(error))
+    number = min(int(place[1]), len(lines)) if place else len(lines)
+    line, problem = lines[number - 1].strip(), str(error).partition(" (at ")[0]
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        fix = 'use straight quotes (") instead of curly ones'
+    elif "overwrite" in problem or "twice" in problem:
+        fix = "a key or table may appear only once; remove one of the two"
+    elif unquoted := re.fullmatch(r"""([\w-]+)\s*[=:]\s*([^"'\[{#\s][^"#]*?)\s*(#.*)?""", line):
+        fix = f'write {unquoted[1]} = "{unquoted[2]}"'
+    else:
+        fix = 'each line is a [table], key = "value" or a # comment'
+    return f"{path}, line {number}: not valid TOML at {line[:80]!r} ({problem}); {fix}"
