@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Optional
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Usage:
     disk_bytes: int
     inhibitors: tuple[str, ...] = ()
     park_requested: bool = False
+    login_idle_seconds: Optional[float] = None  # since any terminal had input or output; None without terminals
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,12 @@ class GetSchedule:
 
 @dataclass(frozen=True)
 class Due:
+    """The VM must run from `in_seconds - lead_seconds` on, for as long as the entry is reported as that near."""
+
     kind: str  # "cron", "timer" or "dhcp"
-    name: str
-    in_seconds: float
+    name: str  # "/etc/cron.d/backup: COMMAND", "apt-daily.timer" or "eth0 192.0.2.7"
+    in_seconds: float  # of real time; 0 for what is due and has not started yet
+    lead_seconds: float = 0.0  # how long the guest must have been running by then, for the job to start on time
 
 
 @dataclass(frozen=True)
