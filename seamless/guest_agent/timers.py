@@ -1,0 +1,115 @@
+"""When the guest's systemd timers next elapse, in real time."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from seamless.guest_agent.real_time import Parks
+from seamless.linux.programs import run
+from seamless.linux.systemd import environment_for_children
+
+_PROPERTIES = "Id,Unit,SubState,NextElapseUSecRealtime,NextElapseUSecMonotonic,LastTriggerUSecMonotonic,TimersMonotonic"
+_TRIGGER = re.compile(r"^TimersMonotonic=\{ (\w+)=(.+?) ; next_elapse=(.+?) \}", re.MULTILINE)
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
+_SPAN_PART = re.compile(r"([\d.]+)(y|month|w|d|h|min|ms|us|μs|s)")
+_UNIT_SECONDS = {
+    "y": 31557600,
+    "month": 2629800,
+    "w": 604800,
+    "d": 86400,
+    "h": 3600,
+    "min": 60,
+    "s": 1,
+    "ms": 1e-3,
+    "us": 1e-6,
+    "μs": 1e-6,
+}
+
+
+@dataclass(frozen=True)
+class Countdown:
+    """One `On…Sec=` setting that has yet to elapse."""
+
+    since: float  # on the monotonic clock
+    seconds: float
+    repeats: bool  # It counts from the unit's last run.
+
+
+@dataclass(frozen=True)
+class Timer:
+    name: str
+    unit: str  # what it starts
+    calendar_at: float  # Unix time; infinite without `OnCalendar=`
+    monotonic_at: float  # systemd's own deadline, its random delay included
+    countdowns: tuple[Countdown, ...]
+    recurs: bool
+
+    def systemd_in_seconds(self, wall: float, now: float) -> float:
+        """Until systemd itself starts the unit, if the guest keeps running."""
+        return min(self.calendar_at - wall, self.monotonic_at - now)
+
+    def late_in_seconds(self, parks: Parks, now: float, started: float | None) -> float:
+        """Until a countdown that a park has put back ends in real time. `started` is the agent's last such start."""
+        ends = []
+        for countdown in self.countdowns:
+            since = max(countdown.since, started or 0.0) if countdown.repeats else countdown.since
+            left = countdown.seconds - parks.seconds_since(since, now)
+            served = not countdown.repeats and started is not None and left <= -parks.seconds_since(started, now)
+            if parks.slept_since(since) and not served:
+                ends.append(left)
+        return min(ends, default=math.inf)
+
+    def is_spent(self, parks: Parks, now: float) -> bool:
+        """Whether all that it will ever do is due by now."""
+        return not self.recurs and all(parks.seconds_since(each.since, now) >= each.seconds for each in self.countdowns)
+
+
+def waiting_timers() -> list[Timer]:
+    return parse_timers(_systemctl("show", f"--property={_PROPERTIES}", "*.timer"))
+
+
+def start_unit(timer: Timer) -> None:
+    _systemctl("start", "--no-block", "--", timer.unit)
+
+
+def stop_timer(timer: Timer) -> None:
+    _systemctl("stop", "--no-block", "--", timer.name)
+
+
+def parse_timers(shown: str) -> list[Timer]:
+    """The timers that wait, from the output of `systemctl show` in UTC."""
+    timers = []
+    for block in shown.split("\n\n"):
+        values = dict(line.split("=", 1) for line in block.splitlines() if "=" in line)
+        if values.get("SubState") != "waiting":
+            continue
+        last_trigger = _seconds(values.get("LastTriggerUSecMonotonic", ""))
+        calendar_at = _unix_time(values.get("NextElapseUSecRealtime", ""))
+        recurs = calendar_at < math.inf
+        countdowns = []
+        for setting, span, elapse in _TRIGGER.findall(block):
+            repeats = setting.startswith("OnUnit")
+            recurs |= repeats
+            if _seconds(elapse) > last_trigger:
+                countdowns.append(Countdown(_seconds(elapse) - _seconds(span), _seconds(span), repeats))
+        monotonic_at = _seconds(values.get("NextElapseUSecMonotonic", "")) or math.inf
+        timers.append(Timer(values["Id"], values["Unit"], calendar_at, monotonic_at, tuple(countdowns), recurs))
+    return timers
+
+
+def _systemctl(*arguments: str) -> str:
+    # systemd 247 cannot print Unix times, and the abbreviations of other zones are ambiguous.
+    return run("systemctl", *arguments, timeout=20, env={**environment_for_children(), "TZ": "UTC", "LC_ALL": "C"})
+
+
+def _seconds(span: str) -> float:
+    """Of a span such as `2d 5h 14.136440s`; 0 for `infinity`, which also means that it is not set."""
+    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _SPAN_PART.findall(span))
+
+
+def _unix_time(text: str) -> float:
+    match = _TIMESTAMP.search(text)
+    return datetime.fromisoformat(match[0]).replace(tzinfo=timezone.utc).timestamp() if match else math.inf
