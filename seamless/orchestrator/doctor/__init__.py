@@ -1,0 +1,1 @@
+"""The checks of the host for `seamless doctor`. None of them changes anything."""
