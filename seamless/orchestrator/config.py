@@ -108,9 +108,9 @@ def _read_document(document: dict[str, Any]) -> Config:
 
 
 def _check_version(version: object) -> None:
-    if type(version) is not int or version < 1:
+    if not re.fullmatch("[1-9][0-9]{0,8}", str(version)):
         raise _Mistake((), "version", f"{version!r} is not a version; write version = {CONFIG_VERSION}")
-    if version > CONFIG_VERSION:
+    if int(str(version)) > CONFIG_VERSION:
         problem = f"the file is of version {version}, and this release reads up to {CONFIG_VERSION}; upgrade SEaMLESS"
         raise _Mistake((), "version", problem)
 
@@ -175,6 +175,8 @@ def _syntax_message(path: Path, text: str, error: tomllib.TOMLDecodeError) -> st
     line, problem = lines[number - 1].strip(), str(error).partition(" (at ")[0]
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         fix = 'use straight quotes (") instead of curly ones'
+    elif "\N{NO-BREAK SPACE}" in lines[number - 1]:
+        fix = "replace the no-break space with a plain one"
     elif "overwrite" in problem or "twice" in problem:
         fix = "a key or table may appear only once; remove one of the two"
     elif unquoted := re.fullmatch(r"""([\w-]+)\s*[=:]\s*([^"'\[{#\s][^"#]*?)\s*(#.*)?""", line):

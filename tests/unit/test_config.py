@@ -126,6 +126,8 @@ def test_another_encoding_is_refused(file):
         ('[daemon]\nsocket = "api.sock"', 2, "absolute path"),
         ('[daemon]\nmetrics_listen = "9477"', 2, "127.0.0.1:9477"),
         ("[defaults]\nprobe_replies = [\n{ prt = 80 },\n]", 2, 'did you mean "port"?'),
+        ('version = "2"', 1, "upgrade SEaMLESS"),
+        ("version =\u00a01", 1, "no-break space"),
         ("version = 2\n[future]", 1, "upgrade SEaMLESS"),
         ("[defaults]\nidle_after = 15 min", 2, 'write idle_after = "15 min"'),
         ("[defaults]\nidle_after = \u201c1h\u201d", 2, "straight quotes"),
