@@ -1,0 +1,1 @@
+"""Automatic parking: tell use from noise, decide when a VM parks, and say when it must wake."""

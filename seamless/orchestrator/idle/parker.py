@@ -1,0 +1,212 @@
+"""Park the VMs that the policy finds idle. Each watched VM has a thread, so that none holds up another."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from seamless.orchestrator.idle.backoff import Backoff
+from seamless.orchestrator.idle.policy import PARKING_OFF, Decision
+from seamless.orchestrator.idle.sampler import Guests, Sampler
+from seamless.orchestrator.quantities import about_size, show_duration
+from seamless.orchestrator.settings import VmSettings
+from seamless.protocol.api import WakeReport
+from seamless.protocol.errors import SeamlessError
+from seamless.protocol.text import printable
+
+_SHORTEST_WAIT_SECONDS = 0.5
+_SLOW_SAMPLE_SECONDS = 5.0
+_CLOSE_SECONDS = 2.0
+_FIRST_REASON = "the watch for idleness has only just begun"
+_log = logging.getLogger(__name__)
+
+
+class IdleHost(Guests, Protocol):
+    """What the parker needs of the daemon. It calls from many threads, and never while it holds a lock."""
+
+    def running(self) -> list[str]: ...
+
+    def settings(self, name: str) -> VmSettings: ...
+
+    def resident_bytes(self, name: str) -> int: ...
+
+    def park(self, name: str, reason: str) -> None:
+        """Returns when the VM is parked, or raises `SeamlessError`."""
+
+    def event(self, name: str, kind: str, message: str) -> None: ...
+
+
+@dataclass
+class _Watch:
+    """One VM from its start or wake to its park. Only its own thread writes the fields."""
+
+    ended: threading.Event = field(default_factory=threading.Event)
+    thread: threading.Thread | None = None
+    reason: str = _FIRST_REASON
+    spare_since: float | None = None  # when it became idle, if it may be parked to make room
+    sampling_since: float | None = None
+    announced: bool = False  # this idle spell has had its "would_park"
+
+    def overdue_seconds(self) -> float:
+        """How long the present sample has taken, if that is too long to go by the previous one."""
+        since = self.sampling_since
+        seconds = 0.0 if since is None else time.monotonic() - since
+        return seconds if seconds > _SLOW_SAMPLE_SECONDS else 0.0
+
+
+class AutoParker:
+    def __init__(self, host: IdleHost, interval: Callable[[], float]) -> None:
+        self._host = host
+        self._interval = interval
+        self._lock = threading.Lock()
+        self._watches: dict[str, _Watch] = {}
+        self._backoffs: dict[str, tuple[float | None, Backoff]] = {}  # each with the idle_after that earned it
+        self._closed = False
+        self._look_again = threading.Event()
+        self._thread = threading.Thread(target=self._supervise, name="auto-parker", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        """Begins no further park. It waits only briefly for one under way, or for a hung agent."""
+        with self._lock:
+            self._closed = True
+            watches, self._watches = list(self._watches.values()), {}
+        self._look_again.set()
+        for watch in watches:
+            watch.ended.set()
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for thread in (self._thread, *(watch.thread for watch in watches)):
+            if thread and thread.is_alive():
+                thread.join(max(0.0, deadline - time.monotonic()))
+
+    def reason(self, name: str) -> str:
+        """Why this running VM is not parked now."""
+        if self._host.settings(name).idle_after_seconds is None:
+            return PARKING_OFF
+        with self._lock:
+            watch = self._watches.get(name)
+        if watch is None:
+            return _FIRST_REASON
+        if seconds := watch.overdue_seconds():
+            return f"cannot tell whether it is idle: its agent has not answered for {show_duration(round(seconds))}"
+        return watch.reason
+
+    def note_wake(self, name: str, report: WakeReport, parked_seconds: float) -> None:
+        """Returns at once. Idle time counts from here."""
+        settings = self._host.settings(name)
+        with self._lock:
+            backoff = self._backoff(name, settings).after_wake(report, parked_seconds, settings)
+            self._backoffs[name] = settings.idle_after_seconds, backoff
+            if watch := self._watches.pop(name, None):
+                watch.ended.set()
+        self._look_again.set()
+
+    def idlest(self) -> list[str]:
+        """The VMs that may be parked to make room, longest idle first. Asks no agent."""
+        with self._lock:
+            watches = dict(self._watches)
+        spare = []
+        for name in self._with_policy():
+            watch = watches.get(name)
+            if watch and not watch.overdue_seconds() and (since := watch.spare_since) is not None:
+                spare.append((since, name))
+        return [name for _, name in sorted(spare) if not self._host.settings(name).observe_only]
+
+    def _backoff(self, name: str, settings: VmSettings) -> Backoff:
+        """A new idle_after starts with a clean slate."""
+        idle_after_seconds, backoff = self._backoffs.get(name, (None, Backoff()))
+        return backoff if idle_after_seconds == settings.idle_after_seconds else Backoff()
+
+    def _with_policy(self) -> list[str]:
+        names = []
+        for name in self._host.running():
+            try:
+                if self._host.settings(name).idle_after_seconds is not None:
+                    names.append(name)
+            except SeamlessError as error:
+                _log.warning("cannot read the policy of %s: %s", name, error)
+        return names
+
+    def _supervise(self) -> None:
+        while not self._closed:
+            try:
+                self._watch_only(self._with_policy())
+            except Exception:  # Automatic parking must outlive a restart of libvirt.
+                _log.exception("cannot list the VMs to watch")
+            self._look_again.wait(self._interval())
+            self._look_again.clear()
+
+    def _watch_only(self, names: list[str]) -> None:
+        with self._lock:
+            for name, watch in list(self._watches.items()):
+                if name not in names or watch.ended.is_set():
+                    self._watches.pop(name).ended.set()
+            for name in names:
+                if name not in self._watches and not self._closed:
+                    watch = self._watches[name] = _Watch()
+                    watch.thread = threading.Thread(None, self._follow, f"idle-{name}", (name, watch), daemon=True)
+                    watch.thread.start()
+
+    def _follow(self, name: str, watch: _Watch) -> None:
+        sampler = Sampler(self._host, name)
+        while not watch.ended.is_set():
+            wait_seconds = self._interval()
+            try:
+                wait_seconds = min(wait_seconds, self._step(name, watch, sampler))
+            except Exception as error:
+                if not isinstance(error, SeamlessError):
+                    _log.exception("cannot judge whether %s is idle", name)
+                watch.reason, watch.spare_since = f"cannot tell whether it is idle: {printable(str(error))}", None
+                sampler.forget()
+            watch.ended.wait(wait_seconds)
+        sampler.forget()
+
+    def _step(self, name: str, watch: _Watch, sampler: Sampler) -> float:
+        """Returns the seconds after which the decision could change by time alone."""
+        settings = self._host.settings(name)
+        with self._lock:
+            backoff = self._backoff(name, settings)
+        watch.sampling_since = time.monotonic()
+        try:
+            activity, decision = sampler.assess(backoff, settings, not (settings.observe_only and watch.announced))
+        finally:
+            watch.sampling_since = None
+        watch.spare_since = activity.idle_since if decision.quiet else None
+        if not decision.park:
+            watch.reason, watch.announced = decision.reason, False
+            return max(_SHORTEST_WAIT_SECONDS, decision.wait_seconds)
+        if settings.observe_only:
+            self._announce(name, watch, decision, settings)
+        elif not watch.ended.is_set():
+            self._park(name, watch, decision, settings)
+        return self._interval()
+
+    def _announce(self, name: str, watch: _Watch, decision: Decision, settings: VmSettings) -> None:
+        watch.reason = f"it would be parked ({decision.reason}), but observe_only is set"
+        if not watch.announced:
+            freed = about_size(_freed_bytes(self._host.resident_bytes(name), settings))
+            self._host.event(name, "would_park", f"would have parked ({decision.reason}) and freed about {freed}")
+            watch.announced = True
+
+    def _park(self, name: str, watch: _Watch, decision: Decision, settings: VmSettings) -> None:
+        watch.reason, watch.spare_since = f"it is being parked: {decision.reason}", None
+        try:
+            self._host.park(name, decision.reason)
+        except Exception as error:
+            if not isinstance(error, SeamlessError):
+                _log.exception("cannot park %s", name)
+            failure = printable(str(error))
+            with self._lock:
+                backoff = self._backoff(name, settings).after_failure(failure, time.monotonic())
+                self._backoffs[name] = settings.idle_after_seconds, backoff
+        watch.ended.set()  # Even a failed park is load on the guest, so a new watch takes over.
+        self._look_again.set()
+
+
+def _freed_bytes(resident_bytes: int, settings: VmSettings) -> int:
+    kept_bytes = {"ram": resident_bytes, "swap": settings.resident_target_bytes}.get(settings.strategy, 0)
+    return max(0, resident_bytes - kept_bytes)
