@@ -102,7 +102,7 @@ def check_run_dir(root: Path, run_dir: Path) -> Finding:
     if kind in ("tmpfs", "ramfs"):
         return Finding("run_dir", "ok", f"{run_dir} is on {kind}")
     detail = f"{run_dir} is on {kind}, so checkpoints, which hold private keys, would reach a disk"
-    return Finding("run_dir", "problem", detail, "set run_dir under [daemon] to a directory on tmpfs, as /run is")
+    return Finding("run_dir", "problem", detail, "set run_dir under [daemon] to a directory on tmpfs, or mount one")
 
 
 def _mounts(root: Path) -> list[tuple[Path, str, list[str]]]:
