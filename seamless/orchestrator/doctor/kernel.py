@@ -48,10 +48,19 @@ def check_features(root: Path) -> list[Finding]:
     )
     return [
         Finding(lack.check, "ok", "available")
-        if (root / path).exists()
-        else Finding(lack.check, lack.level, f"there is no /{path}, so {lack.detail}", lack.fix)
+        if _opens(root / path)
+        else Finding(lack.check, lack.level, f"/{path} cannot be opened, so {lack.detail}", lack.fix)
         for path, lack in features
     ]
+
+
+def _opens(path: Path) -> bool:
+    """A device's node can exist without its driver."""
+    try:
+        path.open("rb").close()
+    except OSError:
+        return False
+    return True
 
 
 def check_swap(root: Path, guests_bytes: int, needed: bool) -> Finding:
