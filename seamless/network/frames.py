@@ -162,6 +162,12 @@ def _checksum(data: bytes) -> bytes:
     return ((0xFFFF - total) % 0xFFFF).to_bytes(2)
 
 
+def arp_probe(mac: bytes, asker: bytes, address: str) -> bytes:
+    """Asks who has an IPv4 address, in the form that leaves no entry in the answerer's cache."""
+    request = struct.pack("!HHHBBH", _ARP, 1, _IPV4, 6, 4, 1) + asker + bytes(10) + socket.inet_aton(address)
+    return (mac + asker + request).ljust(60, b"\0")
+
+
 def announcement(mac: str) -> bytes:
     """The RARP request by which a migrated VM tells the switches where its address now is."""
     address = bytes.fromhex(mac.replace(":", ""))

@@ -1,0 +1,64 @@
+"""What diverting one VM port does to a switch, as plain data.
+
+No rule forwards a frame towards the VM or the network: the switch's own NORMAL action does, after the operator's
+flows. That is what keeps their filters, VLANs and port isolation in effect.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+COOKIE = 0x5EA3_1E55_0000_0000
+COOKIE_MASK = 0xFFFF_FFFF_0000_0000
+TOP_PRIORITY = 0xFFFF
+
+
+@dataclass(frozen=True)
+class Diversion:
+    """OpenFlow port numbers."""
+
+    vm_port: int
+    outer_port: int  # where the network reaches the gate
+    inner_port: int  # where the VM reaches the gate
+    announcement: bytes  # a frame from the VM's address
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A flow that sends all that comes from one port to another."""
+
+    in_port: int
+    out_port: int
+    present: bool
+
+
+@dataclass(frozen=True)
+class Teach:
+    """A packet-out from which the switch learns the port that the VM's address is on."""
+
+    port: int
+    frame: bytes
+
+
+@dataclass(frozen=True)
+class Mute:
+    """A port-mod that stops all output, so that broadcasts cannot fill a paused VM's queue."""
+
+    port: int
+    muted: bool
+
+
+def divert(ports: Diversion) -> list[Capture | Teach | Mute]:
+    return [
+        Capture(ports.vm_port, ports.inner_port, present=True),
+        Teach(ports.outer_port, ports.announcement),
+        Mute(ports.vm_port, muted=True),
+    ]
+
+
+def release(ports: Diversion) -> list[Capture | Teach | Mute]:
+    return [
+        Mute(ports.vm_port, muted=False),
+        Capture(ports.vm_port, ports.inner_port, present=False),
+        Teach(ports.vm_port, ports.announcement),
+    ]

@@ -1,0 +1,32 @@
+"""`seamless daemon` and `seamless sink-image`, which run on the host itself."""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", metavar="FILE", envvar="SEAMLESS_CONFIG", help="The TOML configuration.")
+]
+
+
+def daemon(config: ConfigFile = None) -> None:
+    """Run the host's service."""
+    from seamless.orchestrator.serve import serve
+    from seamless.swap_suspend.domain import Libvirt
+
+    serve(config, Libvirt)
+
+
+def sink_image(config: ConfigFile = None) -> None:
+    """Build the sink's image from Debian's packages, and give it to Docker."""
+    from seamless.orchestrator.config import load_config
+    from seamless.sink.image import build_sink_archive, import_sink_image
+
+    settings = load_config(config).daemon
+    typer.echo("Building the sink's image, which takes about a minute", err=True)
+    with tempfile.TemporaryDirectory() as folder:
+        build_sink_archive(archive := Path(folder, "sink.tar"))
+        import_sink_image(settings.docker_host, archive, settings.sink_image)
+    typer.echo(f"Docker has the image {settings.sink_image}")

@@ -1,0 +1,79 @@
+"""`seamless lab`: a one-machine data centre."""
+
+import enum
+import os
+import shlex
+import sys
+from typing import Annotated
+
+import typer
+
+from seamless.lab import layout
+from seamless.protocol.errors import Refused
+
+app = typer.Typer(help="Run VMs, a daemon and a client host on this machine, in namespaces.", no_args_is_help=True)
+
+
+class Network(enum.StrEnum):
+    OVS = "ovs"
+    BRIDGE = "bridge"
+
+
+def _require_root() -> None:
+    if os.geteuid():
+        raise Refused("the lab makes namespaces, cgroups and swap, which needs root; run it with sudo")
+
+
+def _require_lab() -> None:
+    if not layout.SUPERVISOR_PID.exists():
+        raise Refused("the lab is not up; run `seamless lab up`")
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+@app.command()
+def up(
+    vms: Annotated[int, typer.Option(min=0, max=layout.MAX_VMS, metavar="N", help="How many VMs.")] = 1,
+    memory: Annotated[int, typer.Option(min=192, metavar="MIB", help="Each VM's memory.")] = 1024,
+    package: Annotated[list[str] | None, typer.Option(metavar="DEB", help="Install this in the guests too.")] = None,
+    network: Annotated[Network, typer.Option(help="Open vSwitch or a Linux bridge.")] = Network.OVS,
+) -> None:
+    """Start VMs vm1… and a daemon."""
+    from seamless.lab.bring_up import bring_up
+
+    _require_root()
+    bring_up(vms, memory, package or [], network.value, _say)
+    _say('The lab is up. Next: eval "$(seamless lab env)"; seamless park vm1')
+
+
+@app.command()
+def env() -> None:
+    """Print the shell commands that point seamless and virsh at the lab."""
+    _require_lab()
+    for name, value in layout.environment().items():
+        print(f"export {name}={shlex.quote(value)}")
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def client(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND…")]) -> None:
+    """Run a command on the client host, where `ssh vm1` logs in as root."""
+    from seamless.lab.network import become_client
+
+    _require_root()
+    _require_lab()
+    try:
+        become_client(command)
+    except OSError as error:
+        raise Refused(f"cannot run {command[0]} on the lab's client: {error.strerror}") from error
+
+
+@app.command()
+def down() -> None:
+    """Remove all that `up` made, apart from cached images."""
+    from seamless.lab.take_down import take_down
+
+    _require_root()
+    take_down()
+    _say(f"The lab is down. Its images stay in {layout.CACHE}.")

@@ -1,0 +1,104 @@
+"""Discover: the guest's interfaces, sockets and gateways, and what stands in the way of a copy."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shutil
+
+from seamless.guest_agent import socket_table
+from seamless.guest_agent.firewall import read_firewall
+from seamless.guest_agent.usage import inhibitors
+from seamless.linux import cgroups, netlink, procfs, sockets
+from seamless.linux.memory import areas_of
+from seamless.protocol.guest import ABANDONED_SECONDS
+from seamless.protocol.inventory import Inventory, Process, Socket
+from seamless.protocol.state import MappedFile
+
+_ELF_64_BIT = b"\x7fELF\x02"
+# Through these the kernel works on a process's memory or sockets even while it is frozen.
+_ASYNCHRONOUS = {"anon_inode:[io_uring]": "io_uring", "anon_inode:[userfaultfd]": "userfaultfd"}
+
+
+def discover() -> Inventory:
+    holders = socket_table.holders()
+    found = [_with_holders(each, holders.get(each.inode, {})) for each in socket_table.outward_sockets()]
+    candidates = {pid for each in found if each.state in ("established", "bound") for pid in each.pids}
+    processes = []
+    for pid in sorted({pid for each in found for pid in each.pids}):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            processes.append(_describe(pid, pid in candidates))
+    return Inventory(
+        netlink.interfaces(),
+        tuple(found),
+        tuple(processes),
+        read_firewall(),
+        procfs.cpu_flags(),
+        _guest_obstacle(),
+        inhibitors(),
+    )
+
+
+def _guest_obstacle() -> str:
+    if not shutil.which("criu"):
+        return "criu is not installed in the guest; install its criu package"
+    if cgroups.UNIFIED not in cgroups.hierarchies():
+        return "the guest has no cgroup v2 freezer; boot it with systemd.unified_cgroup_hierarchy=1"
+    return ""
+
+
+def _with_holders(found: Socket, holders: dict[int, int]) -> Socket:
+    obstacle = ""
+    if holders and found.state in ("established", "bound"):
+        try:
+            with sockets.borrow(*next(iter(holders.items()))) as link:
+                obstacle = sockets.obstacle(link)
+        except OSError as error:
+            obstacle = f"its socket cannot be read ({error.strerror})"
+    return dataclasses.replace(found, pids=tuple(sorted(holders)), obstacle=obstacle)
+
+
+def _describe(pid: int, candidate: bool) -> Process:
+    status = procfs.fields(f"/proc/{pid}/status")
+    units = [part for part in procfs.text(f"/proc/{pid}/cgroup").split("/") if ".service" in part or ".scope" in part]
+    private_bytes = sum(procfs.size_bytes(status.get(name, "0")) for name in ("RssAnon", "VmSwap"))
+    obstacle = _process_obstacle(pid, status) if candidate else ""
+    files = mapped_files(pid) if candidate and not obstacle else ()
+    return Process(pid, status["Name"], units[-1].split("\n")[0] if units else "", private_bytes, files, obstacle)
+
+
+def _process_obstacle(pid: int, status: dict[str, str]) -> str:
+    if pid in (1, os.getpid()):
+        return "PID 1 is never frozen" if pid == 1 else "it is the agent"
+    if status["TracerPid"] != "0" or status["State"][0] in "tTZ":
+        return "it is stopped or being debugged"
+    with open(f"/proc/{pid}/exe", "rb") as program:
+        if program.read(len(_ELF_64_BIT)) != _ELF_64_BIT:
+            return "it is a 32-bit process"
+    for link in procfs.descriptors(pid).values():
+        if link in _ASYNCHRONOUS:
+            return f"it uses {_ASYNCHRONOUS[link]}"
+    if any(area.name.startswith(("/[aio]", "anon_inode:[io_uring]")) for area in areas_of(pid)):
+        return "it uses asynchronous I/O"
+    for variable in procfs.text(f"/proc/{pid}/environ").split("\0"):
+        name, _, value = variable.partition("=")
+        # A watchdog is fed at half its period, so the other half must outlast the longest freeze.
+        if name == "WATCHDOG_USEC" and value.isdigit() and 0 < int(value) <= 2 * ABANDONED_SECONDS * 10**6:
+            return f"its systemd watchdog of {int(value) / 10**6:g} s could fire while it is frozen"
+    return ""
+
+
+def mapped_files(pid: int) -> tuple[MappedFile, ...]:
+    """Read through map_files, so that deleted files and those of other mount namespaces can be sent too."""
+    by_file: dict[tuple[str, int], list[tuple[int, int]]] = {}
+    for area in areas_of(pid):
+        if area.inode and not area.shared:
+            by_file.setdefault((area.device, area.inode), []).append((area.start, area.end))
+    files = []
+    for spans in by_file.values():
+        source = f"/proc/{pid}/map_files/{spans[0][0]:x}-{spans[0][1]:x}"
+        facts = os.stat(source)
+        key = f"{facts.st_dev:x}-{facts.st_ino:x}-{facts.st_size:x}-{facts.st_mtime_ns:x}-{facts.st_ctime_ns:x}"
+        files.append(MappedFile(key, facts.st_size, source, tuple(start for start, _ in spans)))
+    return tuple(files)

@@ -1,0 +1,89 @@
+"""`criu dump` of one frozen process: its memory, threads and signal handlers, and nothing else.
+
+Left to itself CRIU takes a whole subtree with every descriptor and namespace, and fails on any that it cannot
+handle. A copy needs none of them. So CRIU runs with a view of /proc in which the process has no children, no
+descriptors, no shared mappings and CRIU's own namespaces.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from seamless.guest_agent.freezer import Original
+from seamless.linux import libc, procfs, ptrace
+from seamless.linux.memory import ProcessMemory, parse_area
+from seamless.linux.programs import ProgramFailed, run
+from seamless.protocol.errors import SeamlessError
+from seamless.protocol.state import MappedFile, ReplayedCall
+
+_SMAPS_HEADING = re.compile(r"^(?=[0-9a-f]+-[0-9a-f]+ )", re.MULTILINE)
+
+
+def dump(original: Original, files: tuple[MappedFile, ...], folder: Path, timeout_seconds: float) -> None:
+    pid = original.pid
+    (folder / "nothing").mkdir(parents=True)
+    entries = [entry for entry in _SMAPS_HEADING.split(procfs.text(f"/proc/{pid}/smaps")) if entry]
+    private = [entry for entry in entries if not parse_area(entry.partition("\n")[0]).shared]
+    (folder / "smaps").write_bytes(os.fsencode("".join(private)))
+    masks = {"fd": f"{folder}/nothing", "ns": "/proc/self/ns", "smaps": f"{folder}/smaps"}
+    masks.update({f"task/{tid}/children": os.devnull for tid in procfs.threads(pid)})
+
+    def enter_view() -> None:
+        libc.join_namespace(f"/proc/{pid}/ns/net")  # CRIU's parasite calls back over an abstract socket.
+        libc.unshare_mounts()
+        for name, source in masks.items():
+            libc.mount(source, f"/proc/{pid}/{name}", flags=libc.MS_BIND)
+
+    paths = [*(file.source for file in files), *(f"/proc/{pid}/{name}" for name in ("exe", "cwd", "root"))]
+    command = [
+        *("criu", "dump", "--no-default-config", f"--tree={pid}", f"--images-dir={folder}", "--log-file=log"),
+        *(f"--freeze-cgroup={original.cgroup}", "--leave-running", "--shell-job", "--manage-cgroups=ignore"),
+        *(f"--external={name}" for name in sorted({_external_name(path) for path in paths})),
+    ]
+    try:
+        run(*command, timeout=max(timeout_seconds, 0.01), preexec_fn=enter_view)
+    except ProgramFailed as error:
+        raise SeamlessError(
+            f"criu dump {error.outcome}{_complaints(folder, error)}; `criu check` in the guest may say more"
+        ) from None
+
+
+def _external_name(path: str) -> str:
+    """CRIU neither looks for nor copies a file that is named to it like this."""
+    handle = os.open(path, os.O_PATH)
+    try:
+        mount_id = int(procfs.fields(f"/proc/self/fdinfo/{handle}")["mnt_id"])
+        return f"file[{mount_id:x}:{os.fstat(handle).st_ino:x}]"
+    finally:
+        os.close(handle)
+
+
+def _complaints(folder: Path, error: ProgramFailed) -> str:
+    log = error.output
+    with contextlib.suppress(OSError):
+        log += procfs.text(f"{folder}/log")
+    lines = [line for line in log.splitlines() if "Error" in line] or log.splitlines()[-1:]
+    return "".join(f": {line.strip()}" for line in lines[:2])
+
+
+def ensure_session(original: Original) -> None:
+    """CRIU refuses a process whose session leader is outside its PID namespace, as with vsftpd's.
+
+    Such a process cannot see its session. If it has no terminal either, it loses nothing by getting its own.
+    """
+    pid = original.pid
+    status = procfs.fields(f"/proc/{pid}/status")
+    terminal = procfs.text(f"/proc/{pid}/stat").rpartition(")")[2].split()[4]
+    if status["NSsid"].split()[-1] != "0" or terminal != "0" or status["Threads"] != "1":
+        return
+    ptrace.seize_stopped(pid, ptrace.O_SUSPEND_SECCOMP)
+    try:
+        original.thaw()
+        with ProcessMemory(pid) as memory:
+            ptrace.make_calls(pid, memory, [ReplayedCall(libc.Call.SETSID, ())])
+    finally:
+        original.freeze()
+        ptrace.detach(pid)

@@ -1,0 +1,90 @@
+"""The record of what is frozen. It is kept on tmpfs, so it outlasts the agent and ends with the boot."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from seamless.guest_agent.freezer import Original
+from seamless.protocol import codec
+from seamless.protocol.errors import BadMessage
+from seamless.protocol.state import Delta, Endpoint
+
+_GROUPS = Path("/run/seamless-agent/groups")
+
+
+@dataclass(frozen=True)
+class Connection:
+    inode: int
+    pid: int
+    descriptor: int
+    local: Endpoint
+    peer: Endpoint
+
+
+@dataclass(frozen=True)
+class Group:
+    """Processes that share copied sockets, and so are frozen and grafted together."""
+
+    token: str
+    originals: tuple[Original, ...]
+    connections: tuple[Connection, ...] = ()
+    pending: tuple[str, ...] = ()  # input and signals that the originals were already ignoring
+    scratch: bool = False
+
+    @property
+    def folder(self) -> Path:
+        return _folder(self.token)
+
+    @property
+    def images(self) -> Path:
+        return self.folder / "images"
+
+    def save(self) -> None:
+        _GROUPS.mkdir(parents=True, exist_ok=True, mode=0o700)
+        self.folder.mkdir(exist_ok=True)
+        self._store("group", self)
+
+    def mark(self, stage: str) -> None:
+        """The stages are "handed-over", "grafted" and "thawed"."""
+        (self.folder / stage).touch()
+
+    def reached(self, stage: str) -> bool:
+        return (self.folder / stage).exists()
+
+    def keep_delta(self, delta: Delta) -> None:
+        self._store("delta", delta)
+
+    def kept_delta(self) -> Delta | None:
+        return codec.unpack(Delta, (self.folder / "delta").read_bytes()) if self.reached("delta") else None
+
+    def forget(self) -> None:
+        (self.folder / "group").unlink(missing_ok=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _store(self, name: str, value: object) -> None:
+        (self.folder / "draft").write_bytes(codec.pack(value))
+        (self.folder / "draft").rename(self.folder / name)
+
+
+def _folder(token: str) -> Path:
+    if not token.isalnum():
+        raise BadMessage(f"{token!r} is no token")
+    return _GROUPS / token
+
+
+def find(token: str) -> Group | None:
+    try:
+        return codec.unpack(Group, (_folder(token) / "group").read_bytes())
+    except FileNotFoundError:
+        return None
+
+
+def every_group() -> list[Group]:
+    found = [find(folder.name) for folder in _GROUPS.glob("*")]
+    return [group for group in found if group]
+
+
+def frozen_groups() -> list[Group]:
+    return [group for group in every_group() if not group.reached("thawed")]

@@ -1,0 +1,105 @@
+"""What the agent does for each of the daemon's requests."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import threading
+import time
+from typing import Any, Callable
+
+from seamless.guest_agent import graft, groups, hooks, readiness, rehearsal, schedule, socket_table
+from seamless.guest_agent.checkpoint import checkpoint
+from seamless.guest_agent.discovery import discover
+from seamless.guest_agent.probing import probe_peers
+from seamless.guest_agent.usage import inhibitors, measure_usage
+from seamless.linux import procfs
+from seamless.protocol import guest, idle
+from seamless.protocol.errors import SeamlessError
+from seamless.protocol.inventory import Inventory
+from seamless.protocol.release import VERSION
+
+
+class Requests:
+    def __init__(self, keep_clock: bool) -> None:
+        self._keep_clock = keep_clock
+        self._gateways: tuple[int, ...] = ()
+        self._listening: frozenset[int] = frozenset()
+
+    def handlers(self) -> dict[type, Callable[[Any], object]]:
+        def done(action: Callable[[Any], None]) -> Callable[[Any], guest.Done]:
+            def handle(request: Any) -> guest.Done:
+                action(request)
+                return guest.Done()
+
+            return handle
+
+        return {
+            guest.SetClock: done(self._set_clock),
+            guest.Graft: done(_graft),
+            guest.Hello: lambda _: guest.Greeting(guest.AGENT_PROTOCOL, VERSION),
+            guest.Discover: self._discover,
+            guest.BeforePark: done(lambda _: hooks.before_park()),
+            guest.GetMemory: lambda _: guest.Memory(*map(procfs.meminfo_bytes, ("MemTotal", "MemFree"))),
+            guest.Read: _read,
+            guest.Checkpoint: checkpoint,
+            guest.HandOver: done(_hand_over),
+            guest.ProbePeers: done(lambda _: probe_peers(_frozen_inodes())),
+            guest.PrepareRehearsal: lambda request: rehearsal.freeze_scratch_process(request.token),
+            guest.Rehearse: done(lambda _: rehearsal.rehearse(self._gateways)),
+            guest.Confirm: lambda _: guest.Confirmation(self._activity()),
+            guest.Finish: done(_finish),
+            idle.GetUsage: lambda _: measure_usage(),
+            idle.GetSchedule: lambda _: schedule.read_schedule(),
+        }
+
+    def _set_clock(self, request: guest.SetClock) -> None:
+        if not self._keep_clock:
+            time.clock_settime_ns(time.CLOCK_REALTIME, request.unix_ns)
+
+    def _discover(self, _: guest.Discover) -> Inventory:
+        inventory = discover()
+        self._gateways = tuple(process.pid for process in inventory.processes if process.pid != 1)
+        self._listening = frozenset(found.local.port for found in inventory.sockets if found.state == "listening")
+        return inventory
+
+    def _activity(self) -> str:
+        for group in groups.frozen_groups():
+            copied = [connection.inode for connection in group.connections]
+            for original in group.originals if not group.scratch else ():
+                if not original.is_alive():
+                    return f"the end of process {original.pid}"
+                if arrived := readiness.pending(original.pid, copied) - set(group.pending):
+                    return min(arrived)
+        if opened := socket_table.listening_ports() - self._listening:
+            return f"a new listener on port {min(opened)}"
+        return next((f"the inhibitor {name!r}" for name in inhibitors()), "")
+
+
+def _frozen_inodes() -> set[int]:
+    return {connection.inode for group in groups.frozen_groups() for connection in group.connections}
+
+
+def _read(request: guest.Read) -> guest.Chunk:
+    with open(request.source, "rb", buffering=0) as file:
+        return guest.Chunk(os.pread(file.fileno(), min(request.length, guest.READ_LIMIT_BYTES), request.offset))
+
+
+def _hand_over(request: guest.HandOver) -> None:
+    group = groups.find(request.token)
+    if not group or group.reached("thawed"):
+        raise SeamlessError("its originals were thawed before the hand-over")
+    group.mark("handed-over")
+    shutil.rmtree(group.images, ignore_errors=True)
+
+
+def _graft(request: guest.Graft) -> None:
+    group = groups.find(request.token)
+    if group and not group.reached("thawed"):
+        graft.graft(group, request.delta)
+
+
+def _finish(request: guest.Finish) -> None:
+    graft.finish()
+    hooks.after_wake()
+    threading.Thread(target=schedule.catch_up, args=(request.slept_seconds,), daemon=True).start()

@@ -1,0 +1,117 @@
+"""The agent's main loop: answer the daemon on the channel, and thaw what it abandons."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import logging
+import os
+import select
+import socket
+import threading
+import time
+from collections.abc import Iterator
+
+from seamless.guest_agent import graft, groups
+from seamless.guest_agent.requests import Requests
+from seamless.linux import systemd
+from seamless.protocol import framing
+from seamless.protocol.errors import BadMessage
+from seamless.protocol.guest import ABANDONED_SECONDS
+
+log = logging.getLogger(__name__)
+_REQUEST_LIMIT_BYTES = 1 << 31
+_STALLED_FRAME_SECONDS = 2
+_TICK_SECONDS = 5
+_STUCK_SECONDS = 45
+
+
+class _Server:
+    def __init__(self, keep_clock: bool) -> None:
+        self._handlers = Requests(keep_clock).handlers()
+        self._last_tick = time.monotonic()
+        self._silent_seconds = 0.0
+
+    def tick(self) -> None:
+        # Only time in which the guest ran counts, even if its clock leaps over a pause.
+        self._silent_seconds += min(time.monotonic() - self._last_tick, _TICK_SECONDS + 1)
+        self._last_tick = time.monotonic()
+        if self._silent_seconds > ABANDONED_SECONDS:
+            self._silent_seconds = 0
+            if groups.frozen_groups():
+                log.error("the daemon has been silent for %d s: thawing the gateways", ABANDONED_SECONDS)
+            graft.finish()
+
+    def feed_watchdog(self, interval_seconds: float) -> None:
+        """From a thread, because one request may take longer than the watchdog's period."""
+        while True:
+            if time.monotonic() - self._last_tick < _STUCK_SECONDS:
+                systemd.notify("WATCHDOG=1")
+            time.sleep(interval_seconds)
+
+    def converse(self, channel: int) -> None:
+        """Until the daemon hangs up."""
+        reader = framing.Reader(_REQUEST_LIMIT_BYTES)
+        while True:
+            self.tick()
+            if not select.select([channel], [], [], _STALLED_FRAME_SECONDS if reader.mid_frame else _TICK_SECONDS)[0]:
+                reader.reset()
+                continue
+            data = os.read(channel, 1 << 16)
+            if not data:
+                return
+            for frame in reader.feed(data):
+                _write(channel, framing.answer(frame, self._handlers, log.exception))
+                self._last_tick, self._silent_seconds = time.monotonic(), 0
+
+
+def _write(channel: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(channel, rest) :]
+        except BlockingIOError:
+            if not select.select([], [channel], [], _TICK_SECONDS)[1]:
+                raise BrokenPipeError("the daemon stopped reading") from None
+
+
+def _channels(path: str) -> Iterator[int | None]:
+    """Each connection's descriptor, and None now and then while there is none.
+
+    A path that ends in .sock is a unix socket to listen on, for a guest that is a container and has no serial port.
+    """
+    if path.endswith(".sock"):
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+        listener = socket.create_server(path, family=socket.AF_UNIX)
+        while True:
+            yield listener.accept()[0].detach() if select.select([listener], [], [], _TICK_SECONDS)[0] else None
+    while True:
+        try:
+            yield os.open(path, os.O_RDWR)
+        except OSError:  # The channel is not plugged in yet.
+            yield None
+        time.sleep(0.25)  # A port gives no event when the host connects.
+
+
+def serve(channel: str, keep_clock: bool) -> None:
+    logging.basicConfig(format="%(message)s")
+    server = _Server(keep_clock)
+    for group in groups.frozen_groups():
+        if group.kept_delta():
+            graft.rescue(group)
+    # A full collection would touch every object's page, and on the wake path most of those are in the host's swap.
+    gc.freeze()
+    systemd.notify("READY=1")
+    if interval_seconds := systemd.watchdog_interval_seconds():
+        threading.Thread(target=server.feed_watchdog, args=(interval_seconds,), daemon=True).start()
+    for descriptor in _channels(channel):
+        server.tick()
+        if descriptor is not None:
+            try:
+                os.set_blocking(descriptor, False)
+                server.converse(descriptor)
+            except (OSError, BadMessage) as error:
+                log.warning("the channel failed: %s", error)
+            finally:
+                os.close(descriptor)

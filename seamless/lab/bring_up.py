@@ -1,0 +1,105 @@
+"""`seamless lab up`."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import libvirt
+
+from seamless.lab import guests, images, layout, network
+from seamless.lab.images import Report
+from seamless.lab.take_down import lab_cgroups, take_down
+from seamless.linux.programs import run
+from seamless.linux.waiting import wait_until
+from seamless.orchestrator.settings import DaemonSettings
+from seamless.protocol.errors import Refused, SeamlessError
+from seamless.sink.image import import_sink_image
+
+_PROGRAMS = ("libvirtd", "qemu-system-x86_64", "qemu-img", "dockerd", "ovs-vswitchd", "ip", "ethtool", "ssh")
+
+
+def is_up() -> bool:
+    try:
+        return b"seamless.lab.supervisor" in Path(f"/proc/{layout.SUPERVISOR_PID.read_text()}/cmdline").read_bytes()
+    except OSError:
+        return False
+
+
+def bring_up(vms: int, memory_mib: int, packages: Sequence[str], bridge_kind: str, report: Report) -> None:
+    missing = [program for program in _PROGRAMS if not shutil.which(program)]
+    if missing:
+        raise Refused(f"the lab needs {', '.join(missing)}; scripts/setup in SEaMLESS's source installs them")
+    if is_up():
+        raise Refused("the lab is up already; run `seamless lab down` first")
+    take_down()  # Whatever a crashed lab left.
+    swap_mib = vms * memory_mib + 1024
+    report(
+        f"The lab adds {layout.STATE} with a {swap_mib} MiB swap file, {layout.RUN}, the cgroup {layout.CGROUP} and "
+        f"the network namespaces {layout.NAME}-*. `seamless lab down` removes them, and leaves {layout.CACHE}."
+    )
+    libvirt.registerErrorHandler(lambda *_: None, None)
+    images.ensure_ssh_keys()
+    sink_archive = images.sink_archive(report)
+    image = images.guest_image(packages, report) if vms else Path()
+    try:
+        report("Starting a private libvirtd, Open vSwitch and dockerd")
+        _start_services(swap_mib)
+        network.create_bridge(bridge_kind)
+        network.write_client_files()
+        _await_service("dockerd", layout.RUN / "docker.sock")
+        import_sink_image(layout.DOCKER_HOST, sink_archive, DaemonSettings.sink_image)
+        _await_service("libvirtd", layout.RUN / "libvirt/libvirt-sock")
+        _configure_daemon()
+        for vm in layout.VMS[:vms]:
+            guests.start_guest(vm, image, memory_mib, bridge_kind, report)
+        _await_service("daemon", layout.SOCKET)
+    except BaseException as error:
+        take_down()
+        if isinstance(error, libvirt.libvirtError):
+            raise SeamlessError(f"the lab's libvirt failed: {error}") from error
+        raise
+
+
+def _start_services(swap_mib: int) -> None:
+    for folder in (layout.LOGS, layout.RUN, *lab_cgroups()):
+        folder.mkdir(parents=True)
+    for cgroup in lab_cgroups():
+        for name in ("cpuset.cpus", "cpuset.mems"):  # On cgroup v1 these start empty, and nothing could join.
+            if (cgroup / "tasks").exists() and (cgroup / name).exists():
+                (cgroup / name).write_text((cgroup.parent / name).read_text())
+    with open(os.open(layout.SWAP_FILE, os.O_CREAT | os.O_WRONLY, 0o600), "wb") as swap:
+        try:
+            os.posix_fallocate(swap.fileno(), 0, swap_mib << 20)
+        except OSError as error:
+            raise Refused(f"no room for {swap_mib} MiB of swap in {layout.STATE}: {error.strerror}") from error
+    run("mkswap", layout.SWAP_FILE)
+    run("swapon", layout.SWAP_FILE)
+    network.create_namespaces()
+    with (layout.LOGS / "supervisor.log").open("wb") as log:
+        command = ["setsid", "--fork", sys.executable, "-Pm", "seamless.lab.supervisor"]
+        subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", check=True, timeout=30)
+    _await_service("supervisor", layout.OVS_RUN / "db.sock")
+
+
+def _configure_daemon() -> None:
+    draft = layout.CONFIG.with_suffix(".new")
+    draft.write_text(
+        f'[daemon]\nsocket = "{layout.SOCKET}"\nstate_dir = "{layout.STATE}/daemon"\n'
+        f'libvirt_uri = "{layout.LIBVIRT_URI}"\ndocker_host = "{layout.DOCKER_HOST}"\n'
+        f'ovs_run_dir = "{layout.OVS_RUN}"\n'
+    )
+    draft.rename(layout.CONFIG)
+
+
+def _await_service(name: str, path: Path) -> None:
+    def listens() -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(path)) == 0
+
+    if not wait_until(listens, 60, every_seconds=0.1):
+        log = (layout.LOGS / f"{name}.log").read_text(errors="replace")[-1500:]
+        raise SeamlessError(f"the lab's {name} did not start. Its log ends:\n{log}")

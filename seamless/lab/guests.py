@@ -1,0 +1,111 @@
+"""The lab's VMs: booted once, saved, and from then on restored."""
+
+import os
+import shlex
+import shutil
+import time
+from pathlib import Path
+
+import libvirt
+
+from seamless.lab import layout
+from seamless.lab.images import Report, cached
+from seamless.lab.network import on_client
+from seamless.linux.programs import ProgramFailed, run
+from seamless.linux.waiting import wait_until
+from seamless.orchestrator.agent_bundle import build_agent, install_script
+from seamless.protocol.errors import SeamlessError
+
+
+def accelerator() -> str:
+    return "KVM" if os.access("/dev/kvm", os.R_OK | os.W_OK) else "software emulation"
+
+
+def _domain_xml(vm: layout.Station, image: Path, memory_mib: int, network: str) -> str:
+    kvm = accelerator() == "KVM"
+    # The emulator's translation cache counts as the VM's memory.
+    features = "" if kvm else "<tcg><tb-cache unit='MiB'>64</tb-cache></tcg>"
+    return f"""
+    <domain type='{"kvm" if kvm else "qemu"}'>
+      <name>{vm.name}</name>
+      <uuid>5ea31e55-0000-4000-8000-{vm.number:012x}</uuid>
+      <memory unit='MiB'>{memory_mib}</memory>
+      <vcpu>1</vcpu>
+      <resource><partition>/{layout.NAME}</partition></resource>
+      <os>
+        <type arch='x86_64' machine='pc'>hvm</type>
+        <kernel>{image}/vmlinuz</kernel>
+        <initrd>{image}/initrd.img</initrd>
+        <cmdline>root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 systemd.hostname={vm.name}</cmdline>
+      </os>
+      <features><acpi/>{features}</features>
+      {"<cpu mode='host-passthrough'/>" if kvm else ""}
+      <devices>
+        <disk type='file' device='disk'>
+          <driver name='qemu' type='qcow2' cache='unsafe'/>
+          <source file='{layout.STATE}/{vm.name}.qcow2'/>
+          <target dev='vda' bus='virtio'/>
+        </disk>
+        <controller type='usb' model='none'/>
+        <interface type='bridge'>
+          <mac address='{vm.mac}'/>
+          <source bridge='{layout.BRIDGE}'/>
+          {"<virtualport type='openvswitch'/>" if network == "ovs" else ""}
+          <model type='virtio'/>
+          <driver name='qemu'><host csum='off' gso='off' tso4='off' tso6='off' ecn='off' ufo='off'/></driver>
+          <rom enabled='no'/>
+        </interface>
+        <serial type='file'><source path='{layout.LOGS}/{vm.name}-console.log'/></serial>
+        <channel type='unix'><target type='virtio' name='org.seamless.agent.0'/></channel>
+        <rng model='virtio'><backend model='random'>/dev/urandom</backend></rng>
+        <memballoon model='virtio'/>
+      </devices>
+    </domain>"""
+
+
+def ssh(name: str, script: str, stdin: bytes = b"", timeout: float = 120) -> str:
+    return run(
+        *on_client(), "ssh", "-oBatchMode=yes", "-oConnectTimeout=20", name, script, stdin=stdin, timeout=timeout
+    )
+
+
+def _refresh(vm: layout.Station) -> None:
+    """Give the guest today's time and this release's agent."""
+    clock = f"date -s @{time.time() + 1:.0f} >/dev/null"
+    ssh(vm.name, f"{clock} && sh -c {shlex.quote(install_script())}", stdin=build_agent())
+
+
+def _await_boot(vm: layout.Station) -> None:
+    def booted() -> bool:
+        try:
+            return bool(ssh(vm.name, "systemctl is-system-running --wait; true", timeout=300))
+        except ProgramFailed:
+            return False
+
+    if not wait_until(booted, 600, every_seconds=2):
+        console = (layout.LOGS / f"{vm.name}-console.log").read_text(errors="replace")[-1500:]
+        raise SeamlessError(f"{vm.name} did not boot within 10 minutes. Its console ends:\n{console}")
+
+
+def start_guest(vm: layout.Station, image: Path, memory_mib: int, network: str, report: Report) -> None:
+    connection = libvirt.open(layout.LIBVIRT_URI)
+    xml = _domain_xml(vm, image, memory_mib, network)
+    domain = connection.defineXML(xml)
+    disk = layout.STATE / f"{vm.name}.qcow2"
+
+    def boot_and_save(folder: Path) -> None:
+        run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", image / "disk.raw", disk)
+        domain.create()
+        _await_boot(vm)
+        _refresh(vm)
+        domain.save(str(folder / "memory"))
+        shutil.copy(disk, folder / "disk.qcow2")
+
+    # A saved VM can be restored on either kind of bridge, but only by the QEMU that saved it.
+    recipe = (_domain_xml(vm, image, memory_mib, ""), connection.getVersion(), (image / "complete").stat().st_mtime)
+    saved = cached(vm.name, recipe, boot_and_save, report, f"Booting {vm.name} under {accelerator()}")
+    report(f"Restoring {vm.name} at {vm.ipv4}: {memory_mib} MiB, {accelerator()}")
+    shutil.copy(saved / "disk.qcow2", disk)
+    connection.restoreFlags(str(saved / "memory"), domain.XMLDesc(), libvirt.VIR_DOMAIN_SAVE_RUNNING)
+    _refresh(vm)
+    connection.close()

@@ -1,0 +1,67 @@
+"""`seamless lab down`. It trusts no record of what was started, so it works after a crash."""
+
+import contextlib
+import os
+import shutil
+import signal
+from pathlib import Path
+
+from seamless.lab import layout
+from seamless.linux import cgroups
+from seamless.linux.programs import run
+from seamless.linux.waiting import wait_until
+from seamless.protocol.errors import SeamlessError
+
+
+def lab_cgroups() -> list[Path]:
+    return sorted({root.resolve() / layout.CGROUP for root in cgroups.hierarchies().values()})
+
+
+def _cgroup_tree() -> list[Path]:
+    """Children before their parents."""
+    return [Path(folder) for root in lab_cgroups() for folder, _, _ in os.walk(root, topdown=False)]
+
+
+def _namespaces() -> list[Path]:
+    return sorted(layout.netns_path("").glob(f"{layout.NAME}-*"))
+
+
+def _processes() -> set[int]:
+    """The lab's are those in its network namespaces or its cgroups."""
+    ours = {f"net:[{path.stat().st_ino}]" for path in _namespaces() if path.is_mount()}
+    found: set[int] = set()
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.readlink(process / "ns/net") in ours:
+                found.add(int(process.name))
+    for cgroup in _cgroup_tree():
+        with contextlib.suppress(OSError):
+            found.update(cgroups.members(cgroup))
+    return found - {0, os.getpid()}
+
+
+def _kill_all() -> bool:
+    processes = _processes()
+    for pid in processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    return not processes
+
+
+def _remove_cgroups() -> bool:
+    for cgroup in _cgroup_tree():
+        with contextlib.suppress(OSError):
+            cgroup.rmdir()
+    return not _cgroup_tree()
+
+
+def take_down() -> None:
+    if not wait_until(_kill_all, 60, every_seconds=0.05) or not wait_until(_remove_cgroups, 30):
+        raise SeamlessError(f"the lab's processes {sorted(_processes())} will not end; run `seamless lab down` again")
+    for namespace in _namespaces():
+        run("ip", "netns", "delete", namespace.name)
+    if str(layout.SWAP_FILE) in Path("/proc/swaps").read_text().split():
+        run("swapoff", layout.SWAP_FILE, timeout=600)
+    for folder in (layout.STATE, layout.RUN):
+        if folder.exists():
+            shutil.rmtree(folder)

@@ -1,0 +1,49 @@
+"""Where a process's cgroups are in the file system, on cgroup v1, v2 and the hybrid of both."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+UNIFIED = ""  # The v2 hierarchy has no controller name in /proc/PID/cgroup.
+
+
+@functools.cache
+def hierarchies() -> dict[str, Path]:
+    """Mount points by mount option; a v1 hierarchy's options include its controllers."""
+    found: dict[str, Path] = {}
+    for line in Path("/proc/self/mounts").read_text().splitlines():
+        _, target, kind, options = line.split()[:4]
+        if kind in ("cgroup", "cgroup2"):
+            found.update(dict.fromkeys(options.split(",") if kind == "cgroup" else [UNIFIED], Path(target)))
+    return found
+
+
+def cgroups_of(pid: int) -> dict[str, Path]:
+    """The process's cgroup directories, by controller."""
+    found = {}
+    for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        for controller in controllers.split(","):
+            if controller in hierarchies():
+                found[controller] = hierarchies()[controller] / path.lstrip("/")
+    return found
+
+
+def memory_cgroup(pid: int) -> Path:
+    cgroups = cgroups_of(pid)
+    if "memory" in cgroups:
+        return cgroups["memory"]
+    # On v2 the process may be in a child of the cgroup that is charged, as QEMU is in libvirt's `emulator`.
+    lineage = (cgroups[UNIFIED], *cgroups[UNIFIED].parents)
+    return next((cgroup for cgroup in lineage if (cgroup / "memory.current").exists()), hierarchies()[UNIFIED])
+
+
+def charged_bytes(cgroup: Path) -> int:
+    """The cgroup's whole charge. Unlike RSS, this counts the swap cache, file cache and kernel memory."""
+    current = cgroup / "memory.current"
+    return int((current if current.exists() else cgroup / "memory.usage_in_bytes").read_text())
+
+
+def members(cgroup: Path) -> list[int]:
+    return [int(pid) for pid in (cgroup / "cgroup.procs").read_text().split()]

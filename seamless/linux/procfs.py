@@ -1,0 +1,73 @@
+"""What /proc says about processes and the machine."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from pathlib import Path
+
+from seamless.protocol.state import Watch
+
+EPOLL = "anon_inode:[eventpoll]"
+_WATCH = re.compile(r"^tfd:\s*(\d+) events:\s*(\w+) data:\s*(\w+)", re.MULTILINE)
+
+
+def text(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:
+        return os.fsdecode(file.read())
+
+
+def fields(path: str) -> dict[str, str]:
+    """A file of `name: value` lines, such as /proc/meminfo or /proc/PID/status."""
+    pairs = (line.partition(":") for line in text(path).split("\n"))
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def size_bytes(field: str) -> int:
+    return int(field.split()[0]) * 1024
+
+
+def meminfo_bytes(name: str) -> int:
+    return size_bytes(fields("/proc/meminfo")[name])
+
+
+def cpu_flags() -> tuple[str, ...]:
+    return tuple(fields("/proc/cpuinfo")["flags"].split())
+
+
+def pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def threads(pid: int) -> tuple[int, ...]:
+    """The leader first."""
+    return (pid, *sorted(int(tid) for tid in os.listdir(f"/proc/{pid}/task") if int(tid) != pid))
+
+
+def start_time(pid: int) -> int:
+    """With the PID, this names one process for good. 0 if there is none."""
+    try:
+        return int(text(f"/proc/{pid}/stat").rpartition(")")[2].split()[19])
+    except OSError:
+        return 0
+
+
+def descriptors(pid: int) -> dict[int, str]:
+    """What each descriptor links to. A process that has ended has none."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                found[int(name)] = os.readlink(f"/proc/{pid}/fd/{name}")
+    return found
+
+
+def socket_inode(link: str) -> int:
+    """0 for a descriptor that is no socket."""
+    return int(link[8:-1]) if link.startswith("socket:[") else 0
+
+
+def watches(pid: int, descriptor: int) -> tuple[Watch, ...]:
+    found = _WATCH.findall(Path(f"/proc/{pid}/fdinfo/{descriptor}").read_text())
+    return tuple(Watch(int(target), int(events, 16), int(data, 16)) for target, events, data in found)

@@ -1,0 +1,187 @@
+"""Stop a thread, read and write its state, and have it make a system call."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import struct
+from collections.abc import Iterable
+
+from seamless.linux import libc
+from seamless.linux.memory import ProcessMemory
+from seamless.protocol.errors import SeamlessError
+from seamless.protocol.state import ReplayedCall, ThreadState
+
+_GETREGS, _SETREGS, _DETACH, _SYSCALL = 12, 13, 17, 24
+_GETREGSET, _SETREGSET, _SEIZE, _INTERRUPT, _GETSIGMASK, _SETSIGMASK = 0x4204, 0x4205, 0x4206, 0x4207, 0x420A, 0x420B
+_NT_PRFPREG, _NT_X86_XSTATE = 2, 0x202
+O_TRACESYSGOOD, O_TRACESECCOMP, O_EXITKILL, O_SUSPEND_SECCOMP = 1, 1 << 7, 1 << 20, 1 << 21
+EVENT_SECCOMP, EVENT_STOP = 7, 128
+SYSCALL_STOP = signal.SIGTRAP | 0x80
+WAIT_ALL = 0x40000000
+NO_CALL = 2**64 - 1
+SYSCALL_INSTRUCTION = b"\x0f\x05"
+# EINTR, and the kernel's own codes for a call that it means to restart.
+INTERRUPTED = frozenset(2**64 - code for code in (4, 512, 513, 514, 516))
+RESTART_SYSCALL = 219
+
+# In an XSAVE area: where the legacy registers end, the features that the kernel enabled, and those that are saved.
+_FXSAVE_REGISTERS, _FXSAVE_BYTES, _ENABLED_AT, _SAVED_AT, _EXTENDED_AT = 416, 512, 464, 512, 576
+_MXCSR_MASK = slice(28, 32)
+_X87_AND_SSE, _VECTOR_FEATURES = 0b11, 0b1110_0111  # and AVX and AVX-512; protection keys stay the original's
+_FPU_BUFFER_BYTES = 16384
+
+
+class Registers(ctypes.Structure):
+    rax: int
+    orig_rax: int
+    _fields_ = tuple(
+        (name, ctypes.c_ulong)
+        for name in "r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip cs eflags rsp ss "  # noqa: SIM905
+        "fs_base gs_base ds es fs gs".split()
+    )
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return (self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9)
+
+    def rewind(self) -> None:
+        """Step back to before the system call."""
+        self.rip -= len(SYSCALL_INSTRUCTION)
+        self.rax, self.orig_rax = self.orig_rax, NO_CALL
+
+    def settle(self) -> None:
+        """Make the registers mean the same in any thread: rewind an interrupted call, and leave none under way."""
+        if self.orig_rax != NO_CALL and self.rax in INTERRUPTED:
+            self.rewind()
+        self.orig_rax = NO_CALL
+
+
+def _ptrace(request: int, tid: int, address: object = 0, data: object = 0) -> None:
+    libc.syscall(libc.Call.PTRACE, request, tid, address, data)
+
+
+def interrupt(tid: int) -> None:
+    _ptrace(_INTERRUPT, tid)
+
+
+def detach(tid: int) -> None:
+    _ptrace(_DETACH, tid)
+
+
+def wait(tid: int) -> int:
+    status = os.waitpid(tid, WAIT_ALL)[1]
+    if not os.WIFSTOPPED(status):
+        raise ProcessLookupError(f"thread {tid} ended")
+    return status
+
+
+def seize_stopped(tid: int, options: int) -> None:
+    """Attach to a thread that is frozen or stopped, and so has no signal to take first."""
+    _ptrace(_SEIZE, tid, 0, options | O_TRACESYSGOOD)
+    interrupt(tid)
+    wait(tid)
+
+
+def registers(tid: int) -> Registers:
+    found = Registers()
+    _ptrace(_GETREGS, tid, 0, ctypes.byref(found))
+    return found
+
+
+def set_registers(tid: int, values: Registers) -> None:
+    _ptrace(_SETREGS, tid, 0, ctypes.byref(values))
+
+
+def _signal_mask(tid: int) -> int:
+    mask = ctypes.c_ulong()
+    _ptrace(_GETSIGMASK, tid, 8, ctypes.byref(mask))
+    return mask.value
+
+
+def _set_signal_mask(tid: int, mask: int) -> None:
+    _ptrace(_SETSIGMASK, tid, 8, ctypes.byref(ctypes.c_ulong(mask)))
+
+
+def _register_set(request: int, tid: int, kind: int, data: bytes) -> bytes:
+    buffer = ctypes.create_string_buffer(data, len(data))
+    vector = (ctypes.c_ulong * 2)(ctypes.addressof(buffer), len(data))
+    _ptrace(request, tid, kind, vector)
+    return buffer.raw[: vector[1]]
+
+
+def _fpu(tid: int) -> bytes:
+    try:
+        return _register_set(_GETREGSET, tid, _NT_X86_XSTATE, bytes(_FPU_BUFFER_BYTES))
+    except OSError:  # A CPU without XSAVE.
+        return _register_set(_GETREGSET, tid, _NT_PRFPREG, bytes(_FXSAVE_BYTES))
+
+
+def merge_fpu(own: bytes, other: bytes) -> bytes:
+    """Another CPU's floating-point and vector registers, in the shape of this CPU's."""
+    merged = bytearray(own)
+    merged[:_FXSAVE_REGISTERS] = other[:_FXSAVE_REGISTERS]
+    merged[_MXCSR_MASK] = own[_MXCSR_MASK]
+    if len(own) > _FXSAVE_BYTES:
+        enabled, saved = (struct.unpack_from("Q", own, at)[0] for at in (_ENABLED_AT, _SAVED_AT))
+        theirs = struct.unpack_from("Q", other, _SAVED_AT)[0] if len(other) > _FXSAVE_BYTES else 0
+        # Without their bits the kernel would reset the legacy registers, MXCSR among them.
+        moved = (theirs | _X87_AND_SSE) & _VECTOR_FEATURES & enabled
+        struct.pack_into("Q", merged, _SAVED_AT, saved & ~_VECTOR_FEATURES | moved)
+        # The AVX-512 state ends where the protection keys begin, which is 256 bytes earlier on AMD.
+        end = min(len(own), len(other), 2688 if moved >> 5 else 832)
+        if moved >> 5 and len(own) < 2688:
+            end = 2432
+        merged[_EXTENDED_AT:end] = other[_EXTENDED_AT:end]
+    return bytes(merged)
+
+
+def thread_state(tid: int, values: Registers, known_as: int) -> ThreadState:
+    return ThreadState(known_as, bytes(values), _fpu(tid), _signal_mask(tid))
+
+
+def set_thread_state(state: ThreadState) -> None:
+    set_registers(state.tid, Registers.from_buffer_copy(state.registers))
+    fpu = merge_fpu(_fpu(state.tid), state.fpu)
+    _register_set(_SETREGSET, state.tid, _NT_X86_XSTATE if len(fpu) > _FXSAVE_BYTES else _NT_PRFPREG, fpu)
+    _set_signal_mask(state.tid, state.signal_mask)
+
+
+def make_calls(tid: int, memory: ProcessMemory, calls: Iterable[ReplayedCall]) -> list[int]:
+    """Have a stopped thread make system calls, and leave it as it was. A failed call's result is `-errno`."""
+    vdso = next(area for area in memory.areas() if area.name == "[vdso]")
+    gadget = vdso.start + memory.read(vdso.start, vdso.end - vdso.start).index(SYSCALL_INSTRUCTION)
+    before, mask, results = registers(tid), _signal_mask(tid), []
+    before.settle()
+    _set_signal_mask(tid, 2**64 - 1)
+    try:
+        for call in calls:
+            scratch = (before.rsp - len(call.buffer)) & ~15
+            overwritten = memory.read(scratch, len(call.buffer))
+            arguments = [*call.arguments, *[0] * (6 - len(call.arguments))]
+            if call.buffer:
+                arguments[call.buffer_argument] = scratch
+            values = Registers.from_buffer_copy(before)
+            values.rip, values.rax = gadget, call.number
+            values.rdi, values.rsi, values.rdx, values.r10, values.r8, values.r9 = arguments
+            set_registers(tid, values)
+            memory.write(scratch, call.buffer)
+            try:
+                _run_to_call_boundary(tid)
+                _run_to_call_boundary(tid)
+            finally:
+                memory.write(scratch, overwritten)
+            results.append(ctypes.c_long(registers(tid).rax).value)
+    finally:
+        set_registers(tid, before)
+        _set_signal_mask(tid, mask)
+    return results
+
+
+def _run_to_call_boundary(tid: int) -> None:
+    for _ in range(8):  # A stop that was pending from the attach may come first.
+        _ptrace(_SYSCALL, tid)
+        if os.WSTOPSIG(wait(tid)) == SYSCALL_STOP:
+            return
+    raise SeamlessError(f"thread {tid} would not make a system call")

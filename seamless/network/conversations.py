@@ -1,0 +1,54 @@
+"""What the gate has seen of each flow: enough to answer a keep-alive probe, or to reset a connection."""
+
+from dataclasses import dataclass
+
+from seamless.network.frames import ACK, FIN, RST, SYN, Flow, Kind, Packet, tcp_reply
+from seamless.network.hold import Held
+
+_MOST_FLOWS = 20_000
+
+
+@dataclass(frozen=True)
+class _Acknowledged:
+    ack: int
+    window: int
+    timestamp: int | None
+
+
+class Conversations:
+    def __init__(self) -> None:
+        # The last segment that left on each flow; None for UDP, and for the address of a pinger that was answered.
+        self.sent: dict[Flow | str, _Acknowledged | None] = {}
+        self._last_for_sink: dict[Flow, Held] = {}
+        self.moved: set[Flow] = set()  # in the sink
+
+    def note_sent(self, packet: Packet) -> None:
+        key = packet.destination if packet.kind is Kind.ICMP else packet.outbound_flow()
+        if len(self.sent) < _MOST_FLOWS or key in self.sent:
+            self.sent[key] = _Acknowledged(packet.ack, packet.window, packet.timestamp) if packet.flags & ACK else None
+
+    def note_for_sink(self, held: Held) -> None:
+        self._last_for_sink[held.packet.inbound_flow()] = held
+        if held.packet.length:
+            self.moved.add(held.packet.inbound_flow())
+
+    def timestamp(self, flow: Flow) -> int | None:
+        last = self.sent.get(flow)
+        return last.timestamp if last else None
+
+    def probe_reply(self, packet: Packet) -> bytes | None:
+        """A keep-alive probe repeats the last byte's sequence number, and has at most one byte."""
+        last = self.sent.get(packet.inbound_flow()) if packet.kind is Kind.TCP and not packet.tagged else None
+        if (
+            last
+            and packet.length <= 1
+            and not packet.flags & (SYN | FIN | RST)
+            and (last.ack - packet.seq) % 2**32 == 1
+        ):
+            return tcp_reply(packet, ACK, packet.ack, last.ack, last.window, last.timestamp)
+        return None
+
+    def reset(self, flow: Flow) -> None:
+        """If the peer has received more since it last acknowledged, it asks again and the VM's kernel resets it."""
+        if last := self._last_for_sink.get(flow):
+            last.nic.to_network(tcp_reply(last.packet, RST, last.packet.ack, 0, 0))

@@ -1,0 +1,70 @@
+"""One NIC, cut between the VM and its bridge so that every frame in either direction passes the gate."""
+
+import abc
+import contextlib
+import hashlib
+import os
+import socket
+
+from seamless.network import taps
+from seamless.protocol.nic import Nic
+
+_SOL_PACKET, _PACKET_QDISC_BYPASS = 263, 20
+TAP_PREFIXES = ("slo-", "sli-")
+
+
+class Diversion(abc.ABC):
+    """Frames for the VM are read from `outer`, and frames from it from `inner`. Every method can be repeated."""
+
+    def __init__(self, nic: Nic, vm_uuid: str) -> None:
+        self.nic = nic
+        self.mac = bytes.fromhex(nic.mac.replace(":", ""))
+        suffix = hashlib.sha256(f"{vm_uuid} {nic.mac}".encode()).hexdigest()[:11]
+        self.outer_name, self.inner_name = (prefix + suffix for prefix in TAP_PREFIXES)
+        self.outer = self.inner = -1
+        self._sender: socket.socket | None = None
+
+    def open(self) -> None:
+        self.outer = taps.open_gate_tap(self.outer_name, self.nic.tap)
+        self.inner = taps.open_gate_tap(self.inner_name, self.nic.tap)
+        self._sender = socket.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, 0)
+        self._sender.setsockopt(_SOL_PACKET, _PACKET_QDISC_BYPASS, 1)  # and so the diversion itself
+        self._sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+
+    def to_vm(self, frame: bytes) -> None:
+        with contextlib.suppress(OSError):  # As on any link, a frame is lost if its receiver has gone or is full.
+            if self._sender:
+                self._sender.sendto(frame, (self.nic.tap, 0))
+
+    def to_network(self, frame: bytes) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self.outer, frame)
+
+    def close(self) -> None:
+        for descriptor in (self.outer, self.inner):
+            if descriptor >= 0:
+                os.close(descriptor)
+        if self._sender:
+            self._sender.close()
+        self.outer, self.inner, self._sender = -1, -1, None
+        for name in (self.outer_name, self.inner_name):
+            taps.delete_link(name)
+
+    @abc.abstractmethod
+    def check(self, tap_will_vanish: bool) -> None:
+        """Raise `Refused` unless the NIC can be diverted. Changes nothing."""
+
+    @abc.abstractmethod
+    def divert(self) -> None: ...
+
+    @abc.abstractmethod
+    def outlive_tap(self) -> None:
+        """Keep receiving after the VM's tap is gone."""
+
+    @abc.abstractmethod
+    def follow(self, nic: Nic) -> None:
+        """Divert the new tap of a VM that was restored from disk."""
+
+    @abc.abstractmethod
+    def release(self) -> None:
+        """Join the VM to its bridge again. Frames that are under way still reach the gate."""

@@ -1,0 +1,206 @@
+"""The gate: decides, frame by frame, whether the VM, the sink or the hold gets a parked VM's traffic.
+
+Each connection has one permitted sender. On a copied one that is nobody from the freeze to the hand-over, then the
+sink, nobody again from the recall to the graft, and then the VM. None of these changes waits for a switch.
+"""
+
+import contextlib
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+
+from seamless.network.conversations import Conversations
+from seamless.network.diversion import Diversion
+from seamless.network.frames import FIN, RST, URG, Flow, Kind, Packet, arp_probe, parse
+from seamless.network.hold import MOST_FRAMES, Held, Hold
+from seamless.network.plan import Rules, Verdict
+from seamless.protocol.tracer import Datagram
+
+# More than this through a connection that is about to be copied is no keep-alive.
+_KEEPALIVE_BUDGET_BYTES = 16 << 10
+_REHEARSAL_MAC = bytes.fromhex("025ea31e5500")
+
+
+class Gate:
+    def __init__(
+        self,
+        rules: Rules,
+        on_activity: Callable[[str], None],
+        answer_ignored: Callable[[Packet], bytes | None],
+    ) -> None:
+        self._rules = rules
+        self._on_activity = on_activity
+        self._answer_ignored = answer_ignored
+        self._lock = threading.Lock()
+        self._hold = Hold()
+        self._sink_taps: dict[Diversion, int] = {}
+        self._candidates: frozenset[Flow] = frozenset()
+        self._tokens: dict[Flow, str] = {}  # of the copied sockets
+        self._in_sink: set[str] = set()
+        self._datagrams: deque[Held] = deque(maxlen=MOST_FRAMES)  # the last that went to copies
+        self._candidate_bytes = 0
+        self._asleep = False
+        self._watching = True
+        self.conversations = Conversations()
+        self.replied = threading.Event()  # the VM has sent data since it woke
+
+    @property
+    def dropped_frames(self) -> int:
+        return self._hold.dropped
+
+    def expect(self, rules: Rules, candidates: Iterable[Flow]) -> None:
+        """`candidates` are the sockets that may yet be copied, on which small exchanges are not activity."""
+        with self._lock:
+            self._rules, self._candidates = rules, frozenset(candidates)
+
+    def attach_sink(self, nic: Diversion, tap: int) -> None:
+        self._sink_taps[nic] = tap
+
+    def hold(self, token: str, flows: Iterable[Flow]) -> None:
+        with self._lock:
+            self._tokens.update(dict.fromkeys(flows, token))
+
+    def hand_over(self, token: str) -> None:
+        with self._lock:
+            self._in_sink.add(token)
+            for held in self._hold.take(token):
+                self._admit(held)
+
+    def recall(self, token: str) -> None:
+        with self._lock:
+            self._in_sink.discard(token)
+
+    def release(self, token: str, unread: Sequence[Datagram] = ()) -> None:
+        """Give copied sockets back to the VM, starting with the datagrams that the copies left unread."""
+        with self._lock:
+            self._in_sink.discard(token)
+            self._candidates |= {flow for flow, each in self._tokens.items() if each == token}
+            self._tokens = {flow: each for flow, each in self._tokens.items() if each != token}
+            wanted, again = list(unread), []
+            for held in reversed(self._datagrams):
+                if (datagram := Datagram(held.packet.destination_port, held.packet.payload)) in wanted:
+                    wanted.remove(datagram)
+                    again.append(held)
+            for held in (*reversed(again), *self._hold.take(token)):
+                self._admit(held)
+
+    def rehearse(self, nic: Diversion, address: str) -> None:
+        """Take one frame through the VM's NIC and one back, unseen by the network."""
+        nic.to_vm(arp_probe(nic.mac, _REHEARSAL_MAC, address))
+
+    def sleep(self) -> None:
+        with self._lock:
+            self._asleep = True
+            self.replied.clear()
+
+    def open(self) -> None:
+        """The VM runs. All but the copied sockets are its own again."""
+        with self._lock:
+            self._asleep = self._watching = False
+            for nic, packet in self._hold.take(None):
+                nic.to_vm(packet.frame)
+
+    def from_network(self, nic: Diversion, frame: bytes) -> None:
+        with self._lock:
+            self._admit(Held(nic, parse(frame)))
+
+    def _token(self, flow: Flow) -> str | None:
+        socket = self._rules.socket_for(flow) if flow.protocol == "udp" else flow
+        return self._tokens.get(socket) if socket else None
+
+    def _admit(self, held: Held) -> None:
+        nic, packet = held
+        addressed = packet.frame[:6] == nic.mac
+        token = self._token(packet.inbound_flow()) if self._tokens and addressed and not packet.tagged else None
+        if token:
+            self._admit_copied(token, held)
+        elif not self._asleep:
+            nic.to_vm(packet.frame)
+            if self._in_sink and packet.kind is Kind.NEIGHBOUR:
+                self._to_sink(held)
+            if self._watching and addressed and self._rules.judge(packet, ()) is Verdict.WAKE:
+                self._watch(packet, packet.inbound_flow(), packet.describe())
+        elif addressed or packet.multicast:
+            self._guard(held)
+
+    def _admit_copied(self, token: str, held: Held) -> None:
+        packet = held.packet
+        if packet.kind is Kind.UDP and self._rules.ignores(packet.source):
+            return
+        # The sink's sockets stay established, so that there is one state to carry home.
+        if token in self._in_sink and (packet.flags & (FIN | RST | URG) or packet.opens):
+            self._on_activity(packet.describe())
+        elif token in self._in_sink and not self._hold.has(token):
+            if packet.kind is Kind.UDP:
+                self._datagrams.append(held)
+            else:
+                self.conversations.note_for_sink(held)
+            self._to_sink(held)
+            return
+        self._hold.add(token, held)
+
+    def _guard(self, held: Held) -> None:
+        nic, packet = held
+        reply = self.conversations.probe_reply(packet)
+        if not reply and packet.kind is Kind.TCP and self._rules.ignores(packet.source):
+            reply = self._answer_ignored(packet)
+        verdict = self._rules.judge(packet, self.conversations.sent)
+        if reply:
+            nic.to_network(reply)
+        elif verdict is Verdict.SINK:
+            self._to_sink(held)
+        elif verdict is Verdict.WAKE:
+            self._hold.add(None, held)
+            self._on_activity(packet.describe())
+
+    def _watch(self, packet: Packet, flow: Flow, description: str) -> None:
+        """While the VM still runs it serves everything, and use of it turns the park round."""
+        if not (packet.opens or packet.length) or self._rules.ignores(flow.peer):
+            return
+        if not packet.opens and self._rules.socket_for(flow) in self._candidates:
+            self._candidate_bytes += packet.length
+            if self._candidate_bytes <= _KEEPALIVE_BUDGET_BYTES:
+                return
+        if not self.conversations.probe_reply(packet):
+            self._on_activity(description)
+
+    def from_vm(self, nic: Diversion, frame: bytes) -> None:
+        packet = parse(frame)
+        flow = packet.outbound_flow()
+        with self._lock:
+            if (packet.kind is Kind.TCP and flow in self._tokens) or frame[:6] == _REHEARSAL_MAC:
+                return
+            nic.to_network(frame)
+            if packet.length and not packet.multicast:
+                self.replied.set()
+            if packet.kind in (Kind.TCP, Kind.UDP, Kind.ICMP) and not packet.flags & RST:
+                self.conversations.note_sent(packet)
+            if self._watching and packet.kind is Kind.TCP:
+                self._watch(packet, flow, f"TCP data from the guest to {flow.peer} port {flow.peer_port}")
+
+    def from_sink(self, nic: Diversion, frame: bytes) -> None:
+        packet = parse(frame)
+        with self._lock:
+            if frame[6:12] == nic.mac and self._sink_may_send(packet):
+                nic.to_network(frame)
+
+    def _sink_may_send(self, packet: Packet) -> bool:
+        flow = packet.outbound_flow()
+        if packet.kind is Kind.UDP:  # Even after the recall: it answers a datagram that the VM will never see.
+            return self._rules.socket_for(flow) is not None
+        if packet.kind is not Kind.TCP:
+            return packet.kind in (Kind.NEIGHBOUR, Kind.ICMP, Kind.OTHER_IP)
+        if flow not in self._tokens:
+            return self._asleep and bool(packet.flags & RST) and not self._rules.socket_for(flow)
+        # The sink closes a socket only when its copy dies, and the peer must not hear of that.
+        if self._tokens[flow] not in self._in_sink or packet.flags & (FIN | RST):
+            return False
+        self.conversations.note_sent(packet)
+        if packet.length:
+            self.conversations.moved.add(flow)
+        return True
+
+    def _to_sink(self, held: Held) -> None:
+        with contextlib.suppress(OSError, KeyError):  # A sink that has died is noticed by the daemon.
+            os.write(self._sink_taps[held.nic], held.packet.frame)

@@ -1,0 +1,103 @@
+"""Diversion on a Linux bridge, with tc on the VM's own tap.
+
+The cut is on the VM's side of the bridge port, so nwfilter, VLANs and isolation see the gate's frames as the VM's.
+"""
+
+import contextlib
+import json
+import socket
+
+from seamless.linux.programs import ProgramFailed, run
+from seamless.network import taps
+from seamless.network.diversion import Diversion
+from seamless.protocol.errors import Refused
+from seamless.protocol.nic import Nic
+
+_PREFERENCE = 65000  # after the host's own filters
+# The gate's frames carry this mark into the tap's ingress, so that they are not diverted back to it.
+_MARK = 0x5E
+_LOAD_MARK, _MATCH, _NO_MATCH = "32 0 0 4294963220", "6 0 0 4294967295", "6 0 0 0"
+_EVERYTHING = f"1,{_MATCH}"
+_MARKED = f"4,{_LOAD_MARK},21 0 1 {_MARK},{_MATCH},{_NO_MATCH}"
+_UNMARKED = f"4,{_LOAD_MARK},21 0 1 {_MARK},{_NO_MATCH},{_MATCH}"
+
+
+def _redirect(device: str, hook: str, program: str, direction: str, target: str) -> str:
+    return (
+        f"filter replace dev {device} {hook} pref {_PREFERENCE} handle 1 bpf bytecode '{program}' "
+        f"action mirred {direction} redirect dev {target}"
+    )
+
+
+def _exists(device: str) -> bool:
+    return device in (name for _, name in socket.if_nameindex())
+
+
+class BridgeDiversion(Diversion):
+    _injector: socket.socket | None = None
+
+    def check(self, tap_will_vanish: bool) -> None:
+        try:
+            qdiscs = json.loads(run("tc", "-json", "qdisc", "show", "dev", self.nic.tap))
+        except ProgramFailed as error:
+            raise Refused(f"its traffic cannot be diverted: {error}") from error
+        if any(qdisc["kind"] == "ingress" for qdisc in qdiscs):
+            raise Refused(f"{self.nic.tap} has an ingress qdisc in the way; remove the NIC's outbound <bandwidth>")
+        if tap_will_vanish and self.nic.filtered:
+            raise Refused("its NIC's nwfilter, VLAN or isolation would lapse while it is on disk; use --strategy swap")
+
+    def divert(self) -> None:
+        tap = self.nic.tap
+        if not _exists(tap):  # The VM is on disk, and the outer tap is still on the bridge.
+            return
+        injector = socket.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, 0)
+        injector.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, _MARK)
+        way_out = [
+            *(f"qdisc replace dev {device} clsact" for device in (tap, self.inner_name)),
+            _redirect(self.inner_name, "egress", _MARKED, "ingress", tap),
+        ]
+        run("tc", "-batch", "-", stdin="\n".join(way_out).encode())
+        self._use_injector(injector)
+        cut = [
+            _redirect(tap, "ingress", _UNMARKED, "egress", self.inner_name),
+            _redirect(tap, "egress", _EVERYTHING, "egress", self.outer_name),
+        ]
+        run("tc", "-batch", "-", stdin="\n".join(cut).encode())
+
+    def _use_injector(self, injector: socket.socket | None) -> None:
+        previous, self._injector = self._injector, injector
+        if previous:
+            previous.close()
+
+    def to_network(self, frame: bytes) -> None:
+        if injector := self._injector:
+            with contextlib.suppress(OSError):
+                injector.sendto(frame, (self.inner_name, 0))
+        else:
+            super().to_network(frame)
+
+    def outlive_tap(self) -> None:
+        taps.set_master(self.outer_name, self.nic.bridge)
+        self._use_injector(None)
+
+    def follow(self, nic: Nic) -> None:
+        self.nic = nic
+        self.divert()
+        taps.set_master(self.outer_name, None)
+
+    def release(self) -> None:
+        tap, hooks = self.nic.tap, ("egress", "ingress")
+        if not _exists(tap):
+            return
+        for hook in hooks:
+            # A tap's name is used again, so only a filter that leads to this diversion is ours.
+            listing = run("tc", "filter", "show", "dev", tap, hook)
+            if self.outer_name in listing or self.inner_name in listing:
+                run("tc", "filter", "delete", "dev", tap, hook, "pref", str(_PREFERENCE))
+        unused = not any(run("tc", "filter", "show", "dev", tap, hook).strip() for hook in hooks)
+        if unused and "clsact" in run("tc", "qdisc", "show", "dev", tap):
+            run("tc", "qdisc", "delete", "dev", tap, "clsact")
+
+    def close(self) -> None:
+        self._use_injector(None)
+        super().close()

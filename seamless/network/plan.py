@@ -1,0 +1,90 @@
+"""What a parked VM's packets are for, and so where each one goes."""
+
+import contextlib
+import enum
+import ipaddress
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from seamless.network.frames import Flow, Kind, Packet
+from seamless.protocol.inventory import Firewall, Socket
+
+_WILDCARDS = ("0.0.0.0", "::")
+
+
+@dataclass(frozen=True)
+class Plan:
+    sink_addresses: tuple[str, ...]
+    guest_addresses: tuple[str, ...]  # those, and the ones on VLANs, tunnels and inner bridges
+    sockets: tuple[Socket, ...]
+    firewall: Firewall
+
+
+class Verdict(enum.Enum):
+    SINK = "the sink's kernel answers"
+    WAKE = "only the VM can answer"
+    DROP = "nobody would answer"
+
+
+def flow_of(socket: Socket) -> Flow:
+    """A socket without a peer stands for every flow to its port."""
+    peer = (socket.peer.address, socket.peer.port) if socket.peer else ("", 0)
+    return Flow(socket.protocol, socket.local.address, socket.local.port, *peer)
+
+
+def lookups(flow: Flow) -> tuple[Flow, ...]:
+    """The sockets that could take a flow, in the kernel's order."""
+    addresses = (flow.address, *_WILDCARDS[":" in flow.address :])
+    return (flow, *(Flow(flow.protocol, address, flow.port, "", 0) for address in addresses))
+
+
+class Rules:
+    def __init__(self, plan: Plan, ignored: Sequence[ipaddress.IPv4Network | ipaddress.IPv6Network]) -> None:
+        self._sink_addresses = frozenset(plan.sink_addresses)
+        self._guest_addresses = frozenset(plan.guest_addresses)
+        self._sockets = frozenset(map(flow_of, plan.sockets))
+        self._firewall = plan.firewall
+        self._ignored = ignored
+        self._published: list[tuple[str, range]] = []
+        for entry in plan.firewall.published:
+            protocol, _, ports = entry.partition("/")
+            with contextlib.suppress(ValueError):
+                self._published.append((protocol, range(int(ports.split("-")[0]), int(ports.split("-")[-1]) + 1)))
+
+    def ignores(self, address: str) -> bool:
+        return bool(self._ignored and address) and any(ipaddress.ip_address(address) in each for each in self._ignored)
+
+    def socket_for(self, flow: Flow) -> Flow | None:
+        return next((key for key in lookups(flow) if key in self._sockets), None)
+
+    def judge(self, packet: Packet, answered: Collection[Flow | str]) -> Verdict:
+        """For a packet that no copy takes. `answered` has the flows, and the pingers, that the VM has sent to."""
+        if packet.kind is Kind.NEIGHBOUR:
+            if packet.destination in self._guest_addresses - self._sink_addresses:
+                return Verdict.WAKE
+            return Verdict.DROP if packet.tagged else Verdict.SINK
+        if packet.multicast or packet.kind is Kind.OTHER:
+            # Switches that snoop ask who listens to which group, and NDP depends on the answer.
+            return Verdict.SINK if packet.kind is Kind.ICMP and not packet.tagged else Verdict.DROP
+        verdict = self._judge_unicast(packet, answered)
+        return Verdict.DROP if verdict is Verdict.WAKE and self.ignores(packet.source) else verdict
+
+    def _judge_unicast(self, packet: Packet, answered: Collection[Flow | str]) -> Verdict:
+        firewall = self._firewall
+        if packet.tagged or packet.destination not in self._sink_addresses:
+            return Verdict.WAKE if firewall.forwards or packet.destination in self._guest_addresses else Verdict.DROP
+        if packet.kind is Kind.PING:
+            return Verdict.WAKE if firewall.filters and packet.source not in answered else Verdict.SINK
+        if packet.kind is Kind.ICMP:
+            return Verdict.SINK
+        if packet.kind is Kind.OTHER_IP:
+            return Verdict.WAKE
+        flow = packet.inbound_flow()
+        published = any(protocol == flow.protocol and flow.port in ports for protocol, ports in self._published)
+        if published or flow in answered or self.socket_for(flow):
+            return Verdict.WAKE
+        if firewall.forwards and not packet.opens:  # It may be for a container, which NAT hides.
+            return Verdict.WAKE
+        # The sink refuses closed ports, but must never reset what might be a connection.
+        refusable = packet.opens or packet.kind is Kind.UDP
+        return Verdict.SINK if refusable and not firewall.filters else Verdict.DROP

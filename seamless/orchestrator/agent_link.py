@@ -1,0 +1,43 @@
+"""The daemon's side of a guest's agent, which is not trusted: every answer is bounded in size and time."""
+
+import contextlib
+from typing import TypeVar
+
+from seamless.protocol import guest
+from seamless.protocol.caller import Caller, NoAnswer
+from seamless.protocol.errors import Refused
+
+T = TypeVar("T")
+_REPLY_LIMIT_BYTES = 16 << 20
+_GREETING_ATTEMPTS = 2
+_GREETING_SECONDS = 3.0  # Longer than the agent waits for the rest of a frame that a killed daemon left.
+
+
+class AgentLink:
+    def __init__(self, vm: str) -> None:
+        self._vm = vm
+        self._caller = Caller("", f"the agent in {vm}", _REPLY_LIMIT_BYTES)
+        self._qemu_pid = 0
+
+    def use(self, channel: str, qemu_pid: int) -> None:
+        if (channel, qemu_pid) != (self._caller.path, self._qemu_pid):
+            self._caller.close()
+            self._caller.path, self._qemu_pid = channel, qemu_pid
+
+    def greet(self) -> guest.Greeting:
+        cure = f"install it with `seamless agent install {self._vm}`"
+        if not self._caller.path:
+            raise Refused(f"it has no channel for the agent; {cure}")
+        for _ in range(_GREETING_ATTEMPTS):
+            with contextlib.suppress(NoAnswer):
+                greeting = self.ask(guest.Hello(), guest.Greeting, _GREETING_SECONDS)
+                if greeting.protocol != guest.AGENT_PROTOCOL:
+                    raise Refused(f"its agent speaks protocol {greeting.protocol}, not {guest.AGENT_PROTOCOL}; {cure}")
+                return greeting
+        raise Refused(f"its agent does not answer; run `systemctl start seamless-agent` in the guest, or {cure}")
+
+    def ask(self, request: object, reply: type[T], timeout_seconds: float = 30) -> T:
+        return self._caller.call(request, reply, timeout_seconds)
+
+    def tell(self, request: object, timeout_seconds: float = 30) -> None:
+        self.ask(request, guest.Done, timeout_seconds)

@@ -1,0 +1,128 @@
+"""One group of gateways on its way into the sink, and on its way home."""
+
+import contextlib
+import dataclasses
+import time
+from pathlib import Path
+
+from seamless.network.plan import flow_of
+from seamless.orchestrator import faults
+from seamless.orchestrator.parking import Parking
+from seamless.orchestrator.record import CopyGroup
+from seamless.protocol import guest, tracer
+from seamless.protocol.caller import NoAnswer
+from seamless.protocol.errors import BadMessage, SeamlessError
+from seamless.protocol.state import Delta, MappedFile, Snapshot, SocketDelta
+from seamless.sink.restore import Restorer, Source
+
+# Beyond its deadline, for an agent that is ending a CRIU that missed it.
+_GRACE_SECONDS = 3
+_GRAFT_ATTEMPTS, _GRAFT_SECONDS = 6, 5.0
+_GRAFT_BYTES_PER_SECOND = 2 << 20
+NOTHING = tracer.Exported(Delta(), ())
+
+
+def read_from_guest(parking: Parking, source: str, offset: int, length: int, timeout_seconds: float = 30) -> bytes:
+    return parking.agent.ask(guest.Read(source, offset, length), guest.Chunk, timeout_seconds).data
+
+
+def fetch_file(parking: Parking, file: MappedFile, deadline: float) -> Path:
+    def read(source: str, offset: int, length: int) -> bytes:
+        return read_from_guest(parking, source, offset, length, max(0.01, deadline - time.monotonic()))
+
+    return parking.host.files.obtain(parking.record.hardware.uuid, file, read)
+
+
+def copy_out(parking: Parking, restorer: Restorer, group: CopyGroup, inward_networks: tuple[str, ...]) -> None:
+    """Checkpoint, restore and hand over. If that fails, the originals run on as guards."""
+    parking.update(groups=(*parking.record.groups, group))
+    parking.copied.append(group)
+    parking.gate.hold(group.token, map(flow_of, group.sockets))
+    try:
+        _restore(parking, restorer, group, inward_networks)
+        faults.point("park.hand-over")
+        parking.agent.tell(guest.HandOver(group.token), _GRACE_SECONDS)
+    except (SeamlessError, OSError) as error:
+        parking.guard(group, str(error))
+        bring_home(parking, group, NOTHING)
+        discard(parking, group)
+        return
+    live = dataclasses.replace(group, live=True)
+    parking.update(groups=tuple(live if each is group else each for each in parking.record.groups))
+    parking.host.tracer.call(tracer.Start(group.token), guest.Done)
+    parking.gate.hand_over(group.token)
+    faults.point("park.handed-over")
+
+
+def _restore(parking: Parking, restorer: Restorer, group: CopyGroup, inward_networks: tuple[str, ...]) -> None:
+    allowed = parking.settings.hold_deadline_seconds
+    deadline, inodes = time.monotonic() + allowed, tuple(socket.inode for socket in group.sockets)
+    faults.point("park.checkpoint")
+    request = guest.Checkpoint(group.token, group.pids, inodes, allowed)
+    snapshot = parking.agent.ask(request, Snapshot, allowed + _GRACE_SECONDS)
+    if len(snapshot.processes) > len(group.pids) or [state.inode for state in snapshot.sockets] != list(inodes):
+        raise BadMessage("the agent's checkpoint is of other processes or sockets than were asked for")
+
+    def read(source: str, offset: int, length: int) -> bytes:
+        if time.monotonic() > deadline:
+            raise SeamlessError(f"its checkpoint took longer than hold_deadline ({allowed:g} s)")
+        return read_from_guest(parking, source, offset, length, _GRACE_SECONDS)
+
+    faults.point("park.restore")
+    source = Source(read, lambda file: fetch_file(parking, file, deadline), parking.settings.copy_max_bytes)
+    with restorer.restore(snapshot, source, deadline + _GRACE_SECONDS) as (copies, sockets):
+        parking.host.tracer.call(tracer.Adopt(group.token, copies, sockets, inward_networks), guest.Done)
+
+
+def export(parking: Parking, group: CopyGroup) -> tracer.Exported:
+    """Never raises. If the copies are lost, the connections that they moved are aborted."""
+    if not group.live:
+        return NOTHING
+    try:
+        faults.point("wake.export")
+        return parking.host.tracer.call(tracer.Export(group.token), tracer.Exported)
+    except SeamlessError as error:
+        return tracer.Exported(abandon(parking, group, str(error)), ())
+
+
+def abandon(parking: Parking, group: CopyGroup, cause: str, everything: bool = False) -> Delta:
+    seen, changes, lost = parking.gate.conversations, [], []
+    for socket in group.sockets:
+        flow = flow_of(socket)
+        if socket.protocol != "tcp":
+            continue
+        if everything or flow in seen.moved:
+            seen.reset(flow)
+            changes.append(SocketDelta(socket.inode))
+            lost.append(f"{flow.peer} port {flow.peer_port}")
+        elif (timestamp := seen.timestamp(flow)) is not None:
+            changes.append(SocketDelta(socket.inode, timestamp=timestamp))
+    if lost:
+        parking.event("connections_lost", f"{group.name}'s connections with {', '.join(lost)} were reset: {cause}")
+    return Delta(sockets=tuple(changes))
+
+
+def bring_home(parking: Parking, group: CopyGroup, exported: tracer.Exported) -> None:
+    """Graft, thaw and release. After the hand-over this only rolls forward, so an unanswered graft is sent again."""
+    request = guest.Graft(group.token, exported.delta)
+    patience = _GRAFT_SECONDS + sum(len(each.pages) for each in exported.delta.processes) / _GRAFT_BYTES_PER_SECOND
+    for attempts_left in reversed(range(_GRAFT_ATTEMPTS)):
+        try:
+            parking.agent.tell(request, patience)
+        except NoAnswer as error:
+            if attempts_left and parking.guest_is_there():
+                time.sleep(0.2)
+                continue
+            abandon(parking, group, f"{error}; it thaws its gateways once it runs again", everything=group.live)
+        except SeamlessError as error:
+            parking.event("connections_lost", f"the graft of {group.name} failed: {error}")
+        break
+    with contextlib.suppress(SeamlessError):
+        faults.point("wake.grafted")
+    parking.gate.release(group.token, exported.unread)
+    parking.note(groups=tuple(each for each in parking.record.groups if each.token != group.token))
+
+
+def discard(parking: Parking, group: CopyGroup) -> None:
+    with contextlib.suppress(SeamlessError):  # A tracer that has ended has taken its copies with it.
+        parking.host.tracer.call(tracer.Discard(group.token), guest.Done)

@@ -1,0 +1,155 @@
+"""The daemon: owns this host's VMs, and serves the API, the metrics and the automatic parker."""
+
+import contextlib
+import dataclasses
+import logging
+import threading
+from collections.abc import Callable, Generator, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from seamless.linux import procfs
+from seamless.orchestrator import reports
+from seamless.orchestrator.admission import Admission
+from seamless.orchestrator.agent_link import AgentLink
+from seamless.orchestrator.config import describe_vm, load_config
+from seamless.orchestrator.events import Events
+from seamless.orchestrator.host import Host
+from seamless.orchestrator.idle.parker import AutoParker
+from seamless.orchestrator.idle_host import DaemonAsIdleHost
+from seamless.orchestrator.journal import Journal
+from seamless.orchestrator.lifecycle import Lifecycle
+from seamless.orchestrator.logs import configure_logging
+from seamless.orchestrator.metrics import Metrics
+from seamless.orchestrator.parking import Parking, Vm
+from seamless.orchestrator.settings import VmSettings
+from seamless.orchestrator.sink_news import SinkNews
+from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, VmStatus, WakeReport
+from seamless.protocol.errors import SeamlessError
+from seamless.sink.container import Containers
+from seamless.sink.file_cache import FileCache
+from seamless.sink.tracer_link import TracerLink
+from seamless.swap_suspend.machine import Hypervisor
+from seamless.swap_suspend.working_set import WorkingSet
+
+log = logging.getLogger(__name__)
+_RELOADABLE = ("log_level", "log_format", "max_concurrent_parks", "memory_reserve_bytes", "sample_interval_seconds")
+
+
+class Daemon:
+    def __init__(self, config_path: Path | None, hypervisor: Hypervisor) -> None:
+        self._config_path = config_path
+        self.config = load_config(config_path)
+        self.hypervisor = hypervisor
+        self._lifecycles: dict[str, Lifecycle] = {}
+        self._lock = threading.Lock()
+        settings = self.config.daemon
+        journal = Journal(settings.state_dir / "journal.db")
+        idle_host = DaemonAsIdleHost(self)
+        self.metrics = Metrics(self)
+        self.parker = AutoParker(idle_host, lambda: self.config.daemon.sample_interval_seconds)
+        self.sink_news = SinkNews(self.parkings)
+        self.host = Host(
+            settings,
+            journal,
+            Events(journal),
+            Containers(settings.docker_host, settings.sink_image, settings.cgroup_parent, str(settings.state_dir)),
+            FileCache(settings.state_dir / "files"),
+            TracerLink(settings.run_dir / "tracer.sock", self.sink_news.on_notice, self.sink_news.on_connect),
+            Admission(
+                lambda: self.config.daemon,
+                lambda: procfs.meminfo_bytes("MemAvailable"),
+                self.parker.idlest,
+                idle_host.park,
+            ),
+            self.metrics.observe_park,
+            self._on_woke,
+            self.metrics.observe_failure,
+        )
+        hypervisor.watch(self._on_change)
+
+    def lifecycle(self, name: str, known: bool = False) -> Lifecycle:
+        """Raises `UnknownVm`, unless the caller knows of the VM from elsewhere."""
+        lifecycle = self._lifecycles.get(name)
+        machine = lifecycle.vm.machine if lifecycle else self.hypervisor.machine(name)
+        if not known and not (lifecycle and lifecycle.cycle):
+            machine.state()
+        with self._lock:
+            vm = Vm(name, machine, AgentLink(name), WorkingSet())
+            return self._lifecycles.setdefault(name, Lifecycle(self.host, vm))
+
+    def parkings(self) -> list[Parking]:
+        cycles = [lifecycle.cycle for lifecycle in list(self._lifecycles.values())]
+        return [cycle.parking for cycle in cycles if cycle]
+
+    def settings(self, name: str) -> VmSettings:
+        return self.config.for_vm(name, self.host.journal.policies.get(name, {}))
+
+    def _on_change(self, name: str) -> None:
+        if (lifecycle := self._lifecycles.get(name)) and (cycle := lifecycle.cycle):
+            cycle.parking.attention.set()
+
+    def _on_woke(self, name: str, report: WakeReport, parked_seconds: float) -> None:
+        self.metrics.observe_wake(name, report)
+        self.parker.note_wake(name, report, parked_seconds)
+
+    def names(self) -> list[str]:
+        parked = {parking.vm.name for parking in self.parkings()}
+        try:
+            return sorted({*self.hypervisor.names(), *parked})
+        except SeamlessError:  # Parked VMs can be seen and asked to wake while libvirtd is away.
+            if not parked:
+                raise
+            return sorted(parked)
+
+    def owners(self, name: str) -> tuple[str, ...]:
+        with contextlib.suppress(SeamlessError):
+            return self.settings(name).owners
+        return ()
+
+    def status(self, name: str) -> VmStatus:
+        return reports.status(self.host, self.lifecycle(name), self.settings(name))
+
+    def park(self, name: str, strategy: str | None, dry_run: bool, progress: Callable[[Progress], None]) -> VmStatus:
+        lifecycle, settings = self.lifecycle(name), self.settings(name)
+        settings = dataclasses.replace(settings, strategy=strategy or settings.strategy)
+        if not dry_run:
+            lifecycle.park(settings, "it was asked to park", progress)
+        elif not (cycle := lifecycle.cycle) or cycle.state == "running":
+            return dataclasses.replace(self.status(name), gateways=lifecycle.check(settings).gateways)
+        return self.status(name)
+
+    def wake(self, name: str) -> VmStatus:
+        self.lifecycle(name).wake("a request to wake it")
+        return self.status(name)
+
+    def why(self, name: str) -> Explanation:
+        return reports.explanation(self.lifecycle(name), self.status(name), self.parker.reason)
+
+    def policy(self, name: str, changes: Mapping[str, str | None]) -> Policy:
+        self.lifecycle(name)
+        with self._lock:
+            merged = {**self.host.journal.policies.get(name, {}), **changes}
+            overrides = {key: value for key, value in merged.items() if value is not None}
+            settings = self.config.for_vm(name, overrides)
+            if changes:
+                self.host.journal.store_policy(name, overrides)
+        return Policy(name, overrides, describe_vm(settings))
+
+    def keep_awake(self, name: str, reason: str) -> AbstractContextManager[None]:
+        return self.lifecycle(name).keep_awake(reason)
+
+    def events(self, follow: bool) -> Generator[Event | None, None, None]:
+        return self.host.events.read(follow)
+
+    def examine(self, name: str) -> list[Finding]:
+        return reports.findings(self.lifecycle(name), self.settings(name))
+
+    def reload(self) -> None:
+        fresh, current = load_config(self._config_path), self.config.daemon
+        daemon = dataclasses.replace(current, **{name: getattr(fresh.daemon, name) for name in _RELOADABLE})
+        self.config = dataclasses.replace(fresh, daemon=daemon)
+        configure_logging(daemon.log_level, daemon.log_format)
+        log.info("the configuration was read again")
+        if daemon != fresh.daemon:
+            log.warning("the new paths, addresses or image under [daemon] take effect at the next restart")

@@ -1,0 +1,144 @@
+"""Park: the steps in order, each beside its undo. A step is journalled first, and every undo can be repeated."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+
+from seamless.linux import procfs
+from seamless.network.plan import flow_of
+from seamless.orchestrator import copies, faults, suspend
+from seamless.orchestrator.choose import Choice, choose
+from seamless.orchestrator.idle.alarms import next_wake
+from seamless.orchestrator.parking import Parking
+from seamless.orchestrator.settings import MIB
+from seamless.protocol import guest
+from seamless.protocol.errors import SeamlessError
+from seamless.protocol.idle import GetSchedule, Schedule
+from seamless.protocol.inventory import Inventory
+from seamless.sink.restore import Restorer
+
+_SINK_BASE_BYTES = 64 * MIB
+_FILE_SECONDS = 120
+# The guest's clock runs while its gateways are frozen, and their watchdogs with it.
+_MOST_COPYING_SECONDS = guest.ABANDONED_SECONDS / 2
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    doing: str
+    do: Callable[[Parking], None]
+    undo: Callable[[Parking], None] | None = None  # None where the wake itself undoes it, or nothing needs to
+    strategies: tuple[str, ...] = ("swap", "ram", "disk")
+
+
+def _ask_guest(parking: Parking) -> None:
+    parking.agent.tell(guest.BeforePark())
+    schedule = parking.agent.ask(GetSchedule(), Schedule)
+    if alarm := next_wake(schedule, parking.settings, datetime.now().astimezone()):
+        parking.update(alarm_at=time.time() + alarm.in_seconds, alarm_cause=alarm.cause)
+
+
+def _finish_in_guest(parking: Parking) -> None:
+    if parking.guest_is_there():
+        parked_at = parking.record.parked_at
+        parking.agent.tell(guest.Finish(time.time() - parked_at if parked_at else 0.0), 10)
+
+
+def _discover(parking: Parking) -> tuple[Inventory, Choice]:
+    inventory = parking.agent.ask(guest.Discover(), Inventory)
+    choice = choose(inventory, parking.record.hardware.nics, parking.settings, procfs.cpu_flags())
+    parking.update(plan=choice.plan, gateways=choice.gateways)
+    parking.gate.expect(parking.rules(), (flow_of(socket) for group in choice.groups for socket in group.sockets))
+    return inventory, choice
+
+
+def _start_sink(parking: Parking) -> None:
+    inventory, choice = _discover(parking)
+    wanted = {pid for group in choice.groups for pid in group.pids}
+    copied = [process for process in inventory.processes if process.pid in wanted]
+    # A copy that outgrows this is killed, and its VM wakes.
+    limit_bytes = _SINK_BASE_BYTES + parking.settings.copy_max_bytes * len(choice.groups) * 2
+    sink = parking.host.containers.start(parking.record.sink_name, limit_bytes)
+    parking.update(sink=sink, interfaces=choice.interfaces)
+    for file in (file for process in copied for file in process.files):
+        parking.proceed()
+        with contextlib.suppress(SeamlessError, OSError):  # It is tried again at the checkpoint, which can say why.
+            copies.fetch_file(parking, file, time.monotonic() + _FILE_SECONDS)
+
+
+def _remove_sink(parking: Parking) -> None:
+    parking.host.containers.remove(parking.record.sink_name)
+
+
+def _divert(parking: Parking) -> None:
+    parking.open_gate()
+    parking.connect_sink()
+    for nic in parking.nics:
+        nic.divert()
+
+
+def _release(parking: Parking) -> None:
+    for nic in parking.nics:
+        nic.release()
+    if parking.pump:
+        parking.pump.drain(quiet_seconds=0.03, most_seconds=0.5)
+        for nic in parking.nics:  # A frame that the gate passed on meanwhile taught the switch the old way.
+            nic.release()
+        parking.pump.drain(quiet_seconds=0.03, most_seconds=0.5)
+    parking.close_gate()
+
+
+def _copy_gateways(parking: Parking) -> None:
+    """One group at a time, so that no connection's hold is longer for there being others."""
+    choice = _discover(parking)[1]
+    if not parking.record.sink or not parking.record.sink.is_alive():
+        raise SeamlessError("the sink has ended; see Docker's log")
+    restorer = Restorer(parking.record.sink, parking.host.settings.run_dir)
+    deadline = time.monotonic() + _MOST_COPYING_SECONDS
+    for group in choice.groups:
+        parking.proceed()
+        if time.monotonic() > deadline:
+            parking.guard(group, "copying it too would keep the other gateways frozen for too long")
+        else:
+            copies.copy_out(parking, restorer, group, choice.inward_networks)
+
+
+def _guard_the_rest(parking: Parking) -> None:
+    parking.gate.expect(parking.rules(), ())
+    parking.agent.tell(guest.ProbePeers())
+
+
+STEPS = (
+    Step("guest", "Running the guest's hooks and reading its timers", _ask_guest, _finish_in_guest),
+    Step("sink", "Starting the sink and sending it the gateways' files", _start_sink, _remove_sink),
+    Step("divert", "Diverting the VM's traffic through the gate", _divert, _release),
+    Step("balloon", "Giving the guest's free memory back", suspend.sweep, suspend.deflate, ("swap", "disk")),
+    Step("cap", "Pushing the bulk of the memory into swap", suspend.push_out_bulk, suspend.lift, ("swap",)),
+    Step("copy", "Checkpointing the gateways and restoring them in the sink", _copy_gateways),
+    Step("guard", "Guarding the other ports and connections", _guard_the_rest),
+    Step("rehearse", "Rehearsing the wake", suspend.rehearse, strategies=("swap",)),
+    Step("pause", "Pausing the VM", suspend.pause, suspend.unmark),
+    Step("trim", "Keeping only what a wake needs", suspend.trim, strategies=("swap",)),
+    Step("save", "Saving the VM to disk", suspend.save, strategies=("disk",)),
+)
+
+
+def park(parking: Parking, progress: Callable[[str, str], None]) -> dict[str, float]:
+    """Returns the seconds that each step took. Raises `TurnedRound` on activity."""
+    phases = {}
+    for step in STEPS:
+        if parking.record.strategy in step.strategies:
+            parking.proceed()
+            progress(step.name, step.doing)
+            started = time.monotonic()
+            parking.update(steps=(*parking.record.steps, step.name))
+            faults.point(f"park.{step.name}.before")
+            step.do(parking)
+            faults.point(f"park.{step.name}.after")
+            phases[step.name] = time.monotonic() - started
+    parking.proceed()
+    parking.update(state="parked")
+    return phases

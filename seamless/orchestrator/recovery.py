@@ -1,0 +1,56 @@
+"""Take over what an earlier daemon left: from the journal, and from what is really there."""
+
+import contextlib
+import logging
+import shutil
+import socket
+
+from seamless.network.diversion import TAP_PREFIXES
+from seamless.network.plan import Plan, flow_of
+from seamless.orchestrator.host import Host
+from seamless.orchestrator.parking import Parking, TurnedRound
+from seamless.orchestrator.record import ParkRecord
+from seamless.protocol.errors import SeamlessError
+from seamless.protocol.inventory import Firewall
+from seamless.swap_suspend.machine import Machine
+
+log = logging.getLogger(__name__)
+
+
+def resume_park(parking: Parking) -> None:
+    """A VM that was parked stays so. One that was on its way, in either direction, is woken."""
+    record, gate = parking.record, parking.gate
+    parking.agent.use(record.hardware.agent_channel, record.hardware.pid)
+    gate.sleep()
+    for group in record.groups:
+        gate.hold(group.token, map(flow_of, group.sockets))
+        gate.conversations.moved.update(map(flow_of, group.sockets))  # What moved before the restart is not known.
+    if "divert" in record.steps:
+        parking.open_gate()
+        if record.sink and record.sink.is_alive():
+            parking.connect_sink()
+        # A tap's name is used again, so that of a QEMU that has gone may now be another VM's.
+        for nic in parking.nics if parking.guest_is_there() and "save" not in record.steps else ():
+            nic.divert()
+    if record.state != "parked":
+        parking.wake_for("failure", f"the daemon was restarted while the VM was {record.state}")
+        raise TurnedRound
+    for group in record.groups:
+        gate.hand_over(group.token)
+
+
+def unjournalled_park(host: Host, machine: Machine) -> ParkRecord | None:
+    """A record that undoes a park whose own record was lost with the journal. Its gate's taps give it away."""
+    devices = {name for _, name in socket.if_nameindex() if name.startswith(TAP_PREFIXES)}
+    with contextlib.suppress(SeamlessError):
+        if devices and machine.state() in ("running", "paused"):
+            hardware = machine.hardware()
+            if any(diversion.outer_name in devices for diversion in host.diversions(hardware)):
+                plan, steps = Plan((), (), (), Firewall()), ("guest", "divert", "pause")
+                return ParkRecord("lost", "ram", hardware, plan, "parked without a record", steps)
+    return None
+
+
+def remove_checkpoints(host: Host) -> None:
+    for folder in host.settings.run_dir.glob("seamless-*"):
+        shutil.rmtree(folder, ignore_errors=True)

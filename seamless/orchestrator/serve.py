@@ -1,0 +1,116 @@
+"""`seamless daemon`: start, recover, serve until a signal, and stop. Parked VMs stay parked across a restart."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import select
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from seamless.linux import systemd
+from seamless.linux.waiting import wait_until
+from seamless.orchestrator import recovery
+from seamless.orchestrator.api import ApiServer
+from seamless.orchestrator.config import load_config
+from seamless.orchestrator.daemon import Daemon
+from seamless.orchestrator.logs import configure_logging
+from seamless.protocol import guest, tracer
+from seamless.protocol.errors import Refused, SeamlessError
+from seamless.swap_suspend.machine import Hypervisor
+
+log = logging.getLogger(__name__)
+_SWEEP_SECONDS = 30
+
+
+def serve(config_path: Path | None, connect: Callable[[str], Hypervisor]) -> None:
+    settings = load_config(config_path).daemon
+    configure_logging(settings.log_level, settings.log_format)
+    if os.geteuid():
+        raise Refused("the daemon controls VMs, cgroups and the network, which needs root")
+    settings.state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
+    settings.run_dir.mkdir(parents=True, exist_ok=True)
+    lock = os.open(settings.state_dir / "lock", os.O_CREAT | os.O_WRONLY, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise Refused(f"another daemon is using {settings.state_dir}; stop it first") from None
+    sys.setswitchinterval(0.001)  # A gate's thread must not wait long behind a park's.
+
+    signals, wakeup = os.pipe2(os.O_CLOEXEC)
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+
+    daemon = Daemon(config_path, connect(settings.libvirt_uri))
+    _recover(daemon)
+    api = ApiServer(daemon, settings.socket)
+    api.start()
+    if settings.metrics_listen:
+        try:
+            daemon.metrics.serve(settings.metrics_listen)
+        except (SeamlessError, OSError) as error:  # Parked VMs need the daemon more than anybody needs its metrics.
+            log.error("no metrics: %s", error)
+    daemon.parker.start()
+    stopping = threading.Event()
+    threading.Thread(target=_sweep, args=(daemon, stopping), name="sweep", daemon=True).start()
+    systemd.notify("READY=1")
+    log.info("listening on %s", settings.socket)
+
+    _await_stop(daemon, signals)
+    systemd.notify("STOPPING=1")
+    stopping.set()
+    api.close()
+    _settle(daemon)
+
+
+def _recover(daemon: Daemon) -> None:
+    host = daemon.host
+    recovery.remove_checkpoints(host)
+    records = dict(host.journal.parks_at_start)
+    with contextlib.suppress(SeamlessError):
+        for name in set(daemon.hypervisor.names()) - set(records):
+            if record := recovery.unjournalled_park(host, daemon.hypervisor.machine(name)):
+                records[name] = record
+    for name, record in records.items():
+        daemon.lifecycle(name, known=True).recover(daemon.settings(name), record)
+    host.tracer.start()
+
+
+def _sweep(daemon: Daemon, stopping: threading.Event) -> None:
+    """Remove the sinks and copies that no park owns."""
+    host = daemon.host
+    while True:
+        with contextlib.suppress(SeamlessError):
+            sinks = set(host.containers.names())  # First, as a park exists before its sink does.
+            for name in sinks - {parking.record.sink_name for parking in daemon.parkings()}:
+                host.containers.remove(name)
+            while not daemon.sink_news.orphans.empty():
+                host.tracer.call(tracer.Discard(daemon.sink_news.orphans.get()), guest.Done)
+        if stopping.wait(_SWEEP_SECONDS):
+            return
+
+
+def _await_stop(daemon: Daemon, signals: int) -> None:
+    while True:
+        if not select.select([signals], [], [], systemd.watchdog_interval_seconds())[0]:
+            systemd.notify("WATCHDOG=1")
+        elif os.read(signals, 1)[0] != signal.SIGHUP:
+            return
+        else:
+            try:
+                daemon.reload()
+            except SeamlessError as error:
+                log.error("the old settings stay: %s", error)
+
+
+def _settle(daemon: Daemon) -> None:
+    """Leave each VM either parked or running, rather than on its way."""
+    for parking in daemon.parkings():
+        if parking.record.state == "parking":
+            parking.wake_for("request", "the daemon's stopping")
+    wait_until(lambda: all(each.record.state == "parked" and not each.trigger for each in daemon.parkings()), 30)

@@ -1,0 +1,131 @@
+"""Wake: the critical path, and then the undo of each step that the park began. It also turns a park round."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from seamless.orchestrator import copies, faults
+from seamless.orchestrator.park import STEPS
+from seamless.orchestrator.parking import Parking
+from seamless.protocol import guest
+from seamless.protocol.errors import SeamlessError, UnknownVm
+
+log = logging.getLogger(__name__)
+_CLOCK_SECONDS = 3.0
+_LEARNING_SECONDS = 0.5
+_UNDO_ATTEMPTS = 5
+_RESTORE_ATTEMPTS = 3
+
+
+def wake(parking: Parking) -> dict[str, float]:
+    """Returns, with the seconds that each phase took, when the VM serves or has turned out to be gone."""
+    phases: dict[str, float] = {}
+    groups, was_paused = parking.record.groups, bool({"pause", "rehearse"} & set(parking.record.steps))
+
+    @contextlib.contextmanager
+    def phase(name: str) -> Iterator[None]:
+        started = time.monotonic()
+        with _surviving(parking, name):
+            yield
+        phases[name] = time.monotonic() - started
+
+    for group in groups:
+        parking.gate.recall(group.token)
+    with ThreadPoolExecutor(1, "export") as exporter:
+        exports = {group.token: exporter.submit(copies.export, parking, group) for group in groups}
+        if was_paused:
+            with phase("resume"):
+                _resume(parking)
+            with phase("clock"):
+                faults.point("wake.clock")
+                if parking.guest_is_there():
+                    parking.agent.tell(guest.SetClock(time.time_ns()), _CLOCK_SECONDS)
+        parking.gate.open()
+        with phase("graft"):
+            # Those that a client is waiting for go first.
+            for group in sorted(groups, key=lambda group: group.token not in parking.wanted):
+                with _surviving(parking, "graft"):
+                    faults.point("wake.graft")
+                if parking.guest_is_there():
+                    copies.bring_home(parking, group, exports[group.token].result())
+                else:
+                    copies.abandon(parking, group, "the VM was stopped while it was parked", everything=True)
+    return phases
+
+
+def _resume(parking: Parking) -> None:
+    """Keeps trying for as long as there is a VM to resume: libvirtd may be restarting."""
+    restores = 0
+    while True:
+        try:
+            faults.point("wake.resume")
+            if "save" in parking.record.steps:
+                restores += parking.machine.state() == "saved"
+                _restore(parking)
+            if parking.guest_is_there():
+                parking.machine.resume()
+            return
+        except UnknownVm:
+            return
+        except SeamlessError as error:
+            if restores >= _RESTORE_ATTEMPTS:
+                raise SeamlessError(f"{error}; its saved state is intact, so mend that and `virsh start` it") from error
+            log.error("cannot resume yet: %s", error, extra={"vm": parking.vm.name})
+            time.sleep(0.5)
+
+
+def _restore(parking: Parking) -> None:
+    if parking.machine.state() == "saved":
+        parking.machine.restore_paused()
+    if parking.machine.state() != "stopped":
+        hardware = parking.machine.hardware()
+        parking.note(hardware=hardware, cap=None)
+        parking.agent.use(hardware.agent_channel, hardware.pid)
+        for diversion, nic in zip(parking.nics, hardware.nics, strict=False):
+            diversion.follow(nic)
+
+
+def tidy_up(parking: Parking, served_at: float) -> None:
+    """Off the critical path."""
+    for step in reversed(STEPS):
+        if step.name == "sink":  # The network is the VM's own again, and nothing else has disturbed its memory.
+            _learn(parking, served_at)
+            for group in parking.copied:
+                copies.discard(parking, group)
+        if step.name in parking.record.steps:
+            if step.undo:
+                _insist(parking, step.name, step.undo)
+            parking.note(steps=tuple(name for name in parking.record.steps if name != step.name))
+    with _surviving(parking, "closing the gate"):
+        parking.close_gate()
+
+
+def _learn(parking: Parking, served_at: float) -> None:
+    if parking.record.strategy == "swap" and parking.slept:
+        time.sleep(max(0, served_at + _LEARNING_SECONDS - time.monotonic()))
+        parking.vm.working_set.remember_wake(parking.record.hardware.pid)
+
+
+def _insist(parking: Parking, name: str, undo: Callable[[Parking], None]) -> None:
+    for attempts_left in reversed(range(_UNDO_ATTEMPTS)):
+        with _surviving(parking, f"undoing {name}", last_chance=not attempts_left):
+            faults.point(f"undo.{name}")
+            undo(parking)
+            return
+        time.sleep(0.5 if attempts_left else 0)
+
+
+@contextlib.contextmanager
+def _surviving(parking: Parking, doing: str, last_chance: bool = True) -> Iterator[None]:
+    """Whatever goes wrong with one part of a wake, the others must still happen."""
+    try:
+        yield
+    except Exception as error:
+        log.warning(
+            "%s: %s", doing, error, exc_info=not isinstance(error, SeamlessError), extra={"vm": parking.vm.name}
+        )
+        if last_chance:
+            parking.event("wake_failed", f"{doing}: {error}")
+            parking.host.on_failure(parking.vm.name, "wake")

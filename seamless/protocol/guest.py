@@ -1,0 +1,128 @@
+"""What the daemon asks of the agent. A request whose answer is not named gets `Done`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from seamless.protocol.state import Delta
+
+AGENT_PROTOCOL = 1
+CHANNEL_NAME = "org.seamless.agent.0"
+READ_LIMIT_BYTES = 2 << 20
+# A guest that runs this long with frozen gateways and no word from the daemon thaws them.
+ABANDONED_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Done:
+    pass
+
+
+@dataclass(frozen=True)
+class Hello:
+    """Answered by `Greeting`."""
+
+
+@dataclass(frozen=True)
+class Greeting:
+    protocol: int
+    release: str
+
+
+@dataclass(frozen=True)
+class Discover:
+    """Answered by `Inventory`."""
+
+
+@dataclass(frozen=True)
+class BeforePark:
+    """Run the guest's hooks."""
+
+
+@dataclass(frozen=True)
+class GetMemory:
+    """Answered by `Memory`."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    total_bytes: int
+    free_bytes: int
+
+
+@dataclass(frozen=True)
+class Read:
+    """Answered by `Chunk`."""
+
+    source: str
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Chunk:
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Freeze the processes that hold these sockets, and dump them. Answered by `Snapshot`."""
+
+    token: str
+    pids: tuple[int, ...]
+    inodes: tuple[int, ...]
+    deadline_seconds: float
+
+
+@dataclass(frozen=True)
+class HandOver:
+    """From now on the copies may speak, so the originals may not run without a graft."""
+
+    token: str
+
+
+@dataclass(frozen=True)
+class ProbePeers:
+    """Have each connection that is not frozen send a keep-alive probe, from which the gate learns its numbers."""
+
+
+@dataclass(frozen=True)
+class PrepareRehearsal:
+    """Freeze a scratch process. Answered by a `Delta` that can be grafted into it."""
+
+    token: str
+
+
+@dataclass(frozen=True)
+class Rehearse:
+    """Touch the pages that the gateways and the kernel will need to serve a request."""
+
+
+@dataclass(frozen=True)
+class Confirm:
+    """Answered by `Confirmation`."""
+
+
+@dataclass(frozen=True)
+class Confirmation:
+    activity: str  # what happened since the checkpoint that the sink cannot see; empty if nothing did
+
+
+@dataclass(frozen=True)
+class SetClock:
+    unix_ns: int
+
+
+@dataclass(frozen=True)
+class Graft:
+    """Apply the delta and thaw. A token that is not frozen, after a reboot or a repeat, changes nothing."""
+
+    token: str
+    delta: Delta
+
+
+@dataclass(frozen=True)
+class Finish:
+    """Tidy up after a wake, and run the guest's hooks."""
+
+    slept_seconds: float

@@ -1,0 +1,148 @@
+"""The state that moves between an original and its copy."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Optional
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    port: int
+    scope: int = 0  # the interface of a link-local IPv6 address
+
+
+@dataclass(frozen=True)
+class Span:
+    """Of an address space."""
+
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class TcpState:
+    send_seq: int  # of the first byte of `unacknowledged`
+    receive_seq: int  # of the first byte of `unread`
+    unacknowledged: bytes
+    unsent: bytes
+    unread: bytes
+    mss: int
+    window_scale: Optional[int]  # the peer's, and ours in the upper 16 bits
+    sack: bool
+    timestamp: Optional[int]
+    window: bytes  # struct tcp_repair_window
+
+
+@dataclass(frozen=True)
+class SocketState:
+    inode: int
+    ipv6: bool
+    local: Endpoint
+    peer: Optional[Endpoint]
+    blocking: bool
+    options: dict[str, bytes]
+    tcp: Optional[TcpState]  # None for UDP
+
+
+@dataclass(frozen=True)
+class Watch:
+    """One registration with an epoll instance."""
+
+    descriptor: int
+    events: int
+    data: int
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    number: int
+    socket: int = 0  # the inode, if this is a copied socket
+    watches: Optional[tuple[Watch, ...]] = None  # if this is an epoll instance
+
+
+@dataclass(frozen=True)
+class MappedFile:
+    key: str  # changes whenever the contents may have
+    size_bytes: int
+    source: str  # what to `Read`
+    starts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a process is told when it asks who it is. Its copy has other numbers, and is told these."""
+
+    tids: tuple[int, ...]  # in its own PID namespace, the leader first
+    parent: int
+    uid: int
+    euid: int
+    gid: int
+    egid: int
+
+
+@dataclass(frozen=True)
+class ProcessImage:
+    name: str
+    tids: tuple[int, ...]  # as the agent sees them, in the order of `identity.tids`
+    identity: Identity
+    descriptors: tuple[Descriptor, ...]
+    files: tuple[MappedFile, ...]
+    shared: tuple[Span, ...]  # mappings that the images leave out
+    cores: tuple[bytes, ...]  # CRIU's images: one core for each thread, then mm and pagemap
+    mm: bytes
+    pagemap: bytes
+    pages: str  # what to `Read` for CRIU's pages image
+    pages_bytes: int
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    processes: tuple[ProcessImage, ...]
+    sockets: tuple[SocketState, ...]
+    monotonic_ns: int
+    boottime_ns: int
+
+
+@dataclass(frozen=True)
+class ReplayedCall:
+    """A system call to make in the original. Making it twice does no harm."""
+
+    number: int
+    arguments: tuple[int, ...]
+    buffer: bytes = b""
+    buffer_argument: int = 0  # which argument is to point at `buffer`
+
+
+@dataclass(frozen=True)
+class ThreadState:
+    tid: int
+    registers: bytes
+    fpu: bytes
+    signal_mask: int
+
+
+@dataclass(frozen=True)
+class ProcessDelta:
+    threads: tuple[ThreadState, ...]  # the leader first
+    calls: tuple[ReplayedCall, ...]
+    page_addresses: tuple[int, ...]
+    pages: bytes
+
+
+@dataclass(frozen=True)
+class SocketDelta:
+    """With neither `tcp` nor `timestamp`, the connection is to be aborted."""
+
+    inode: int
+    tcp: Optional[TcpState] = None
+    timestamp: Optional[int] = None  # when nothing else moved
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What the copies changed. The empty delta leaves the originals as they were frozen."""
+
+    processes: tuple[ProcessDelta, ...] = ()
+    sockets: tuple[SocketDelta, ...] = ()

@@ -1,0 +1,72 @@
+"""Which system calls a copy may make. One runs in the sink only if its effect can be carried home."""
+
+import socket
+import struct
+import termios
+
+from ptrace.syscall import SYSCALL_NAMES
+
+from seamless.linux import libc
+from seamless.linux.sockets import OPTIONS
+from seamless.protocol.state import ReplayedCall
+
+# python-ptrace's table ends before these.
+NAMES: dict[int, str] = {**SYSCALL_NAMES, 435: "clone3", 437: "openat2", 441: "epoll_pwait2"}
+NUMBERS = {name: number for number, name in NAMES.items()}
+
+# These leave nothing but memory, registers and the signal mask, and the seccomp filter lets them through.
+ALWAYS = (
+    *("poll", "ppoll", "select", "pselect6", "epoll_wait", "epoll_pwait", "epoll_pwait2"),
+    *("nanosleep", "clock_nanosleep", "pause", "rt_sigsuspend", "restart_syscall", "sched_yield"),
+    *("clock_gettime", "clock_getres", "gettimeofday", "time", "getitimer", "getrandom", "rt_sigprocmask"),
+)
+# On a copied socket.
+RECEIVES = ("read", "readv", "recvfrom", "recvmsg", "recvmmsg")
+SENDS = ("write", "writev", "sendto", "sendmsg", "sendmmsg")
+QUERIES = ("getsockname", "getpeername", "getsockopt", "ioctl", "fcntl")
+# Answered with the original's numbers.
+IDENTITY = ("getpid", "gettid", "getppid", "getuid", "geteuid", "getgid", "getegid")
+# Their effect is made again in the original.
+MEMORY = ("brk", "mmap", "munmap", "mremap", "mprotect", "madvise")
+REPLAYED = (*MEMORY, "epoll_ctl", "setsockopt", "fcntl", "rt_sigaction", "alarm", "setitimer")
+
+_SIOCGIFNAME, _SIOCGIFMTU, _SIOCGIFINDEX = 0x8910, 0x8921, 0x8933
+HARMLESS_IOCTLS = (termios.FIONREAD, termios.TIOCOUTQ, _SIOCGIFNAME, _SIOCGIFMTU, _SIOCGIFINDEX)
+SETTABLE_OPTIONS = frozenset(OPTIONS.values())
+READABLE_OPTIONS = SETTABLE_OPTIONS | {(socket.SOL_SOCKET, socket.SO_ERROR), (socket.SOL_SOCKET, socket.SO_TYPE)}
+
+# Wait, wake, requeue, compare and requeue, wake-op, and the bitset forms: none writes a thread's number to memory.
+FUTEX_OPERATIONS = (0, 1, 3, 4, 5, 9, 10)
+FUTEX_PRIVATE, FUTEX_REALTIME = 128, 256
+
+_LOAD, _AND, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x54, 0x15, 0x06
+_NUMBER_AT, _ARCHITECTURE_AT, _SECOND_ARGUMENT_AT = 0, 4, 24
+_X86_64 = 0xC000003E
+_ALLOW, _TRACE = 0x7FFF0000, 0x7FF00000
+FOREIGN_ENTRY = 1  # what the filter tells the tracer about a call through the 32-bit entry
+_SET_MODE_FILTER, _ALL_THREADS = 1, 1
+
+
+def seccomp_filter() -> bytes:
+    """Whatever it does not allow stops for the tracer. With no tracer such a call fails, and the copy is killed."""
+
+    def allow_if(value: int) -> list[tuple[int, int, int, int]]:
+        return [(_JUMP_IF_EQUAL, 0, 1, value), (_RETURN, 0, 0, _ALLOW)]
+
+    program = [(_LOAD, 0, 0, _ARCHITECTURE_AT), (_JUMP_IF_EQUAL, 1, 0, _X86_64)]
+    program += [(_RETURN, 0, 0, _TRACE | FOREIGN_ENTRY), (_LOAD, 0, 0, _NUMBER_AT)]
+    program += [step for name in ALWAYS for step in allow_if(NUMBERS[name])]
+    program += [(_JUMP_IF_EQUAL, 1, 0, NUMBERS["futex"]), (_RETURN, 0, 0, _TRACE)]
+    program += [(_LOAD, 0, 0, _SECOND_ARGUMENT_AT), (_AND, 0, 0, ~FUTEX_REALTIME % 2**32)]
+    program += [step for operation in FUTEX_OPERATIONS for step in allow_if(operation | FUTEX_PRIVATE)]
+    program += [(_RETURN, 0, 0, _TRACE)]
+    return b"".join(struct.pack("HBBI", *step) for step in program)
+
+
+def install_filter(address: int, length_bytes: int) -> list[ReplayedCall]:
+    """The calls that put every thread under the filter at `address`."""
+    program = struct.pack("HP", length_bytes // 8, address)
+    return [
+        ReplayedCall(libc.Call.PRCTL, (libc.PR_SET_NO_NEW_PRIVS, 1)),
+        ReplayedCall(libc.Call.SECCOMP, (_SET_MODE_FILTER, _ALL_THREADS), program, 2),
+    ]

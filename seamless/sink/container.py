@@ -1,0 +1,101 @@
+"""The sink: one Docker container for each parked VM. It has no capability, no host path and no Docker network."""
+
+import contextlib
+import errno
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import docker
+
+from seamless.linux import cgroups, procfs
+from seamless.protocol.errors import Refused, SeamlessError
+from seamless.sink.rebuild import NOBODY
+
+_OWNER_LABEL = "org.seamless.daemon"
+_PIDS_LIMIT = 4096
+_CPU_PERIOD_MICROSECONDS = 100_000
+
+
+@dataclass(frozen=True)
+class Sink:
+    name: str
+    pid: int  # of its first process, on the host
+    started: int
+
+    @property
+    def network(self) -> str:
+        return f"/proc/{self.pid}/ns/net"
+
+    def is_alive(self) -> bool:
+        return procfs.start_time(self.pid) == self.started
+
+    def resident_bytes(self) -> int:
+        """The container's cgroup, and the shim that Docker keeps for it."""
+        try:
+            shim = procfs.fields(f"/proc/{procfs.fields(f'/proc/{self.pid}/status')['PPid']}/status")
+            return cgroups.charged_bytes(cgroups.memory_cgroup(self.pid)) + procfs.size_bytes(shim.get("RssAnon", "0"))
+        except (OSError, KeyError):
+            return 0
+
+
+class Containers:
+    def __init__(self, docker_host: str, image: str, cgroup_parent: str, owner: str) -> None:
+        self._docker_host = docker_host
+        self._image = image
+        self._cgroup_parent = cgroup_parent
+        self._owner = owner
+
+    @contextlib.contextmanager
+    def _api(self, failure: type[SeamlessError] = SeamlessError) -> Iterator[docker.APIClient]:
+        try:
+            with docker.APIClient(self._docker_host, version="auto", timeout=30) as api:
+                yield api
+        except docker.errors.ImageNotFound:
+            raise Refused(f"Docker has no image {self._image}; build it with `seamless sink-image`") from None
+        except (docker.errors.DockerException, OSError) as error:
+            raise failure(f"Docker at {self._docker_host} failed: {error}; check that dockerd is running") from None
+
+    def check(self) -> None:
+        with self._api(Refused) as api:
+            api.inspect_image(self._image)
+
+    def is_listening(self) -> bool:
+        """A look at dockerd's socket, cheap enough for every second."""
+        if not self._docker_host.startswith("unix://"):
+            return True
+        with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
+            return probe.connect_ex(self._docker_host.removeprefix("unix://")) in (0, errno.EAGAIN)
+
+    def start(self, name: str, memory_bytes: int) -> Sink:
+        with self._api() as api:
+            limits = api.create_host_config(
+                network_mode="none",
+                ipc_mode="none",
+                cap_drop=["ALL"],
+                read_only=True,
+                security_opt=["no-new-privileges"],
+                mem_limit=memory_bytes,
+                pids_limit=_PIDS_LIMIT,
+                cpu_period=_CPU_PERIOD_MICROSECONDS,
+                cpu_quota=_CPU_PERIOD_MICROSECONDS,
+                cgroup_parent=self._cgroup_parent or None,
+                log_config={"type": "none"},
+            )
+            command, labels = ["sleep", "infinity"], {_OWNER_LABEL: self._owner}
+            api.create_container(self._image, command, name=name, user=str(NOBODY), labels=labels, host_config=limits)
+            api.start(name)
+            pid = api.inspect_container(name)["State"]["Pid"]
+        if not pid:
+            raise SeamlessError(f"the sink ended at once; build {self._image} again with `seamless sink-image`")
+        return Sink(name, pid, procfs.start_time(pid))
+
+    def remove(self, name: str) -> None:
+        with self._api() as api, contextlib.suppress(docker.errors.NotFound):
+            api.remove_container(name, force=True)
+
+    def names(self) -> list[str]:
+        """Of this daemon's sinks."""
+        with self._api() as api:
+            found = api.containers(all=True, filters={"label": f"{_OWNER_LABEL}={self._owner}"})
+        return [container["Names"][0].lstrip("/") for container in found]

@@ -1,0 +1,180 @@
+"""One copy under ptrace: sandboxed before its first instruction, run, halted and exported."""
+
+import contextlib
+import errno
+import mmap
+import os
+import signal
+from collections.abc import Callable, Collection, Sequence
+
+from ptrace.binding import ptrace_cont, ptrace_geteventmsg, ptrace_singlestep, ptrace_syscall
+from ptrace.error import PtraceError
+
+from seamless.linux import procfs, ptrace
+from seamless.linux.libc import PAGE_BYTES, Call
+from seamless.linux.memory import ProcessMemory
+from seamless.linux.waiting import wait_until
+from seamless.protocol.errors import SeamlessError
+from seamless.protocol.state import ProcessDelta, ReplayedCall, Span
+from seamless.protocol.tracer import Restored
+from seamless.sink import calls
+from seamless.sink.delta import Baseline, initial_watches
+from seamless.sink.sandbox import Network, Sandbox
+
+_MOST_VDSO_STEPS = 20_000
+_TRAP_FLAG = 0x100
+
+
+class Copy:
+    def __init__(
+        self,
+        restored: Restored,
+        datagram_inodes: Collection[int],
+        inward: Sequence[Network],
+        on_transfer: Callable[[int, bool], None],
+    ) -> None:
+        """`on_transfer` is told the socket's inode, and whether bytes were received rather than sent."""
+        self.restored = restored
+        self._on_transfer = on_transfer
+        self.tids = sorted(procfs.threads(restored.pid), key=_number_in_sink)
+        self._halted: dict[int, ptrace.Registers] = {}
+        self._running: set[int] = set()
+        self.ended = False
+        self._memory = ProcessMemory(restored.pid)
+        try:
+            self._confine()
+            self._baseline = baseline = Baseline(restored, self._memory)
+        except BaseException:
+            self.kill()
+            raise
+        self._sandbox = Sandbox(restored, self._memory, datagram_inodes, inward, baseline.fixed, baseline.reserved)
+        self._vdso = [restored.vdso, *(Span(each.start, each.end) for each in self._memory.areas() if each.from_kernel)]
+
+    def _confine(self) -> None:
+        pid = self.restored.pid
+        if len(self.tids) != len(self.restored.tids) or not wait_until(self._is_stopped, 2, 0.001):
+            raise SeamlessError("its copy was not left stopped")
+        for tid in self.tids:
+            ptrace.seize_stopped(tid, ptrace.O_TRACESECCOMP | ptrace.O_EXITKILL)
+        # The filter goes in last, as nothing more can be injected after it. Its page stays, read-only.
+        program = calls.seccomp_filter()
+        page = ReplayedCall(Call.MMAP, (0, PAGE_BYTES, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
+        address, *watched = ptrace.make_calls(pid, self._memory, [page, *initial_watches(self.restored)])
+        if address < 0 or any(watched):
+            raise SeamlessError("its epoll registrations cannot be made again")
+        self._memory.write(address, program)
+        if any(ptrace.make_calls(pid, self._memory, calls.install_filter(address, len(program)))):
+            raise SeamlessError("its copy could not be put under the seccomp filter")
+
+    def _is_stopped(self) -> bool:
+        return all(procfs.fields(f"/proc/{tid}/status")["State"].startswith("T") for tid in self.tids)
+
+    def start(self) -> None:
+        self._running = set(self.tids)
+        for tid in self.tids:
+            ptrace_cont(tid)
+
+    def handle(self, tid: int, status: int, halting: bool = False) -> str:
+        """Deal with a thread's stop. Returns what it tried, if that must stop the copy."""
+        if not os.WIFSTOPPED(status):
+            self._running.discard(tid)
+            self.ended = True
+            return "was killed, perhaps for want of memory"
+        registers, event, attempt = ptrace.registers(tid), status >> 16, ""
+        name = calls.NAMES.get(registers.orig_rax, f"system call {registers.orig_rax}")
+        if event == ptrace.EVENT_SECCOMP:
+            if ptrace_geteventmsg(tid) == calls.FOREIGN_ENTRY:
+                name = "the 32-bit system call entry"
+            if not halting and self._admit(tid, name, registers):
+                return ""
+            attempt = f"called {name}"
+            registers.rewind()
+        elif os.WSTOPSIG(status) == ptrace.SYSCALL_STOP:
+            if registers.rax == 2**64 - errno.EFAULT:
+                attempt = f"gave {name} a buffer in shared memory"
+                registers.rewind()
+            else:
+                self._note_result(name, registers)
+        elif event != ptrace.EVENT_STOP:
+            fault = os.WSTOPSIG(status) == signal.SIGSEGV
+            attempt = "touched shared memory" if fault else f"got a signal ({signal.strsignal(os.WSTOPSIG(status))})"
+        if attempt or halting:
+            registers.settle()
+            self._halted[tid] = registers
+            self._running.discard(tid)
+        else:
+            ptrace_cont(tid)
+        return attempt
+
+    def _admit(self, tid: int, name: str, registers: ptrace.Registers) -> bool:
+        verdict = self._sandbox.judge(name, registers.arguments, self.tids.index(tid))
+        if verdict.answer is not None:
+            registers.orig_rax, registers.rax = ptrace.NO_CALL, verdict.answer
+            ptrace.set_registers(tid, registers)
+        elif not verdict.runs:
+            return False
+        (ptrace_syscall if verdict.watch_result else ptrace_cont)(tid)
+        return True
+
+    def _note_result(self, name: str, registers: ptrace.Registers) -> None:
+        if name == "brk":
+            self._sandbox.brk = registers.rax
+        elif registers.rax < 2**63:
+            self._on_transfer(self._sandbox.sockets[registers.rdi % 2**32], name in calls.RECEIVES)
+
+    def halt(self) -> None:
+        """Stop every thread for good."""
+        for tid in self._running:
+            with contextlib.suppress(ProcessLookupError):
+                ptrace.interrupt(tid)
+        # The leader last: if the copy is dying, its end is not reported before that of the others.
+        for tid in sorted(self._running, key=lambda tid: tid == self.restored.pid):
+            try:
+                self.handle(tid, os.waitpid(tid, ptrace.WAIT_ALL)[1], halting=True)
+            except (OSError, PtraceError):
+                self.ended = True
+        self._running.clear()
+
+    def export(self) -> ProcessDelta:
+        if self.ended:
+            raise SeamlessError(f"the copy of {self.restored.name} was killed")
+        threads = tuple(
+            ptrace.thread_state(tid, self._outside_vdso(tid), original)
+            for tid, original in zip(self.tids, self.restored.tids, strict=True)
+        )
+        areas = self._memory.areas()
+        pages = self._baseline.changed_pages(areas)
+        replayed = (
+            *self._baseline.layout_calls(areas, self._sandbox.brk),
+            *self._baseline.watch_calls(),
+            *self._sandbox.replayed_calls(),
+        )
+        return ProcessDelta(threads, replayed, tuple(pages), b"".join(pages.values()))
+
+    def _outside_vdso(self, tid: int) -> ptrace.Registers:
+        """The guest's vDSO is other code than this kernel's, so a thread must finish what it began in there."""
+        registers = self._halted[tid]
+        for _ in range(_MOST_VDSO_STEPS):
+            if not any(area.start <= registers.rip < area.end for area in self._vdso):
+                return registers
+            ptrace.set_registers(tid, registers)
+            ptrace_singlestep(tid)
+            if ptrace.wait(tid) >> 16 == ptrace.EVENT_SECCOMP:
+                break
+            registers = ptrace.registers(tid)
+            registers.eflags &= ~_TRAP_FLAG
+            registers.settle()
+        raise SeamlessError(f"the copy of {self.restored.name} would not leave the vDSO")
+
+    def kill(self) -> None:
+        """The tracer's loop collects the threads' ends."""
+        if self.tids:
+            if not self.ended:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self.restored.pid, signal.SIGKILL)
+            self._memory.close()
+        self.tids, self._running, self.ended = [], set(), True
+
+
+def _number_in_sink(tid: int) -> int:
+    return int(procfs.fields(f"/proc/{tid}/status")["NSpid"].split()[-1])

@@ -1,0 +1,142 @@
+"""Copies that share sockets. They run, stop and go home together."""
+
+import contextlib
+import ipaddress
+import select
+import socket
+import time
+from collections.abc import Callable, Iterator
+
+from ptrace.error import PtraceError
+
+from seamless.linux import sockets
+from seamless.protocol.errors import SeamlessError
+from seamless.protocol.state import Delta, SocketDelta
+from seamless.protocol.tracer import Adopt, Datagram, Exported, Notice
+from seamless.sink.copy import Copy
+
+# A stop this soon after input is taken to come from that input, even if the input was answered.
+_AFTERMATH_SECONDS = 0.5
+# A copy that leaves input unread for this long is waiting for something that only the VM has.
+UNREAD_SECONDS = 0.25
+
+
+class Group:
+    def __init__(self, request: Adopt, notify: Callable[[Notice], None]) -> None:
+        self.notice = Notice(request.token, "running")
+        self._notify = notify
+        self.links: dict[int, socket.socket] = {}
+        self.copies: list[Copy] = []
+        self._moved: set[int] = set()
+        self._unanswered: set[int] = set()
+        self._last_input: dict[int, float] = {}
+        self._exported: Exported | None = None
+        try:
+            for lent in request.sockets:
+                self.links[lent.inode] = sockets.borrow(lent.pid, lent.descriptor)
+            self._streams = {inode for inode, link in self.links.items() if link.type == socket.SOCK_STREAM}
+            inward = [ipaddress.ip_network(network) for network in request.inward_networks]
+            for restored in request.copies:
+                self.copies.append(Copy(restored, set(self.links) - self._streams, inward, self._note_transfer))
+        except BaseException:
+            self.discard()
+            raise
+
+    def start(self) -> None:
+        for copy in self.copies:
+            copy.start()
+
+    def _note_transfer(self, inode: int, received: bool) -> None:
+        self._moved.add(inode)
+        if received:
+            self._unanswered.add(inode)
+            self._last_input[inode] = time.monotonic()
+        else:
+            self._unanswered.discard(inode)
+
+    def handle(self, copy: Copy, tid: int, status: int) -> None:
+        try:
+            attempt = copy.handle(tid, status)
+        except (OSError, PtraceError):  # It is being killed, and its end is reported next.
+            return
+        if not attempt or self._exported:
+            return
+        self._halt()
+        recent = [inode for inode, at in self._last_input.items() if time.monotonic() - at < _AFTERMATH_SECONDS]
+        reason = f"{copy.restored.name} {attempt}"
+        if cause := [*self._unanswered, *recent, *filter(self._is_readable, self.links)]:
+            self._report("wake", f"{reason} after input {self._origin(cause[0])}")
+        elif copy.ended and self._moved:
+            self._report("wake", f"the copy of {reason}")
+        else:
+            self._report("guard", f"{reason} with no input to cause it, so its copy is stopped")
+            if not self._moved:
+                self._kill_copies()  # Nothing of theirs goes home, and the sockets answer probes without them.
+
+    def check_unread(self, inode: int, since: float) -> bool:
+        """Input came on the socket at `since`. Unless a copy has been reading, it is for the VM.
+
+        Returns whether to look again later.
+        """
+        if self._exported or not self._is_readable(inode):
+            return False
+        if self.notice.state == "guard":
+            self._report("wake", f"input {self._origin(inode)} for {self.copies[0].restored.name}")
+        elif self._last_input.get(inode, 0) < since:
+            self._report("wake", f"{self.copies[0].restored.name} did not read its input {self._origin(inode)}")
+        return self.notice.state == "running"
+
+    def _is_readable(self, inode: int) -> bool:
+        poll = select.poll()
+        poll.register(self.links[inode], select.POLLIN)
+        return bool(poll.poll(0))
+
+    def _origin(self, inode: int) -> str:
+        link, peer = self.links[inode], ""
+        with contextlib.suppress(OSError):
+            address, port = link.getpeername()[:2]
+            peer = f"from {address.removeprefix('::ffff:')} port {port} "
+        return f"{peer}on {'TCP' if inode in self._streams else 'UDP'} port {link.getsockname()[1]}"
+
+    def _report(self, state: str, reason: str) -> None:
+        if self.notice.state != "wake":
+            self.notice = Notice(self.notice.token, state, reason)
+            self._notify(self.notice)
+
+    def _halt(self) -> None:
+        for copy in self.copies:
+            copy.halt()
+
+    def export(self) -> Exported:
+        if not self._exported:
+            self._halt()
+            processes = tuple(copy.export() for copy in self.copies) if self._moved else ()
+            changes = tuple(filter(None, map(self._socket_delta, self._streams)))
+            unread = tuple(datagram for inode in set(self.links) - self._streams for datagram in self._drain(inode))
+            self._exported = Exported(Delta(processes, changes), unread)
+        return self._exported
+
+    def _socket_delta(self, inode: int) -> SocketDelta | None:
+        link = self.links[inode]
+        if inode not in self._moved and not any(sockets.segment_counts(link)):
+            return None
+        try:
+            return SocketDelta(inode, sockets.read_tcp(link))
+        except SeamlessError:  # It timed out in the sink, as it would have at home.
+            return SocketDelta(inode)
+
+    def _drain(self, inode: int) -> Iterator[Datagram]:
+        link = self.links[inode]
+        link.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)  # Clears an ICMP error, which would be read first.
+        with contextlib.suppress(OSError):
+            while True:
+                yield Datagram(link.getsockname()[1], link.recv(1 << 16, socket.MSG_DONTWAIT))
+
+    def _kill_copies(self) -> None:
+        for copy in self.copies:
+            copy.kill()
+
+    def discard(self) -> None:
+        self._kill_copies()
+        for link in self.links.values():
+            link.close()

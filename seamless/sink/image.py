@@ -1,0 +1,48 @@
+"""Build the sink's image from Debian's packages, with no container registry."""
+
+import functools
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+import docker
+
+from seamless.linux.programs import run
+from seamless.protocol.errors import Refused
+
+# Debian 12's CRIU cannot restore on recent kernels.
+SUITE = "trixie"
+
+
+@functools.cache
+def debian_mirror() -> str:
+    """The archive that this machine's APT takes Debian's packages from."""
+    listing = run("apt-get", "indextargets", "--format", "$(REPO_URI)", "Origin: Debian", "Label: Debian")
+    if not listing.split():
+        raise Refused("APT knows no Debian mirror; add one to its sources and run `apt-get update`")
+    return listing.split()[0]
+
+
+def bootstrap(target: Path, packages: Iterable[str], variant: str = "apt", suite: str = SUITE) -> None:
+    """Make a Debian root file system: a tar file if `target` ends in .tar, else a directory."""
+    if not shutil.which("mmdebstrap"):
+        raise Refused("mmdebstrap builds the images and is missing; run `apt-get install mmdebstrap`")
+    skipped = [f"--dpkgopt=path-exclude=/usr/share/{folder}/*" for folder in ("doc", "info", "locale", "man")]
+    skipped.append("--dpkgopt=path-include=/usr/share/man/man[1-9]")  # Java's packages need the folders.
+    options = [f"--variant={variant}", f"--include={','.join(packages)}", *skipped]
+    # A mount namespace keeps mmdebstrap's /dev and /proc mounts from outliving a build that is killed.
+    run("unshare", "--mount", "mmdebstrap", *options, suite, target, debian_mirror(), timeout=1800)
+
+
+def build_sink_archive(target: Path) -> None:
+    bootstrap(target, ["criu"], variant="essential")
+
+
+def import_sink_image(docker_host: str, archive: Path, image: str) -> None:
+    repository, _, tag = image.rpartition(":") if ":" in image else (image, "", "latest")
+    try:
+        with docker.APIClient(docker_host, version="auto", timeout=300) as api:
+            api.import_image_from_file(str(archive), repository, tag)
+            api.inspect_image(image)
+    except (docker.errors.DockerException, OSError) as error:
+        raise Refused(f"Docker at {docker_host} did not take the sink's image: {error}") from error

@@ -1,0 +1,124 @@
+"""Restore a snapshot in a sink with CRIU. The copies are left stopped, for the tracer to take."""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from seamless.linux import cgroups, libc, procfs, sockets
+from seamless.linux.programs import ProgramFailed, run
+from seamless.protocol.errors import BadMessage, SeamlessError
+from seamless.protocol.state import MappedFile, ProcessImage, Snapshot
+from seamless.protocol.tracer import Lent, Restored
+from seamless.sink import launcher
+from seamless.sink.container import Sink
+from seamless.sink.file_cache import Reader, chunks
+from seamless.sink.rebuild import MOST_THREADS, PAGES_IMAGE, inherited_name, rebuild
+
+_FIRST_PID = 300
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a snapshot's bulk comes from."""
+
+    read: Reader
+    file: Callable[[MappedFile], Path]
+    limit_bytes: int  # of all its pages
+
+
+class Restorer:
+    def __init__(self, sink: Sink, work_folder: Path) -> None:
+        self._sink = sink
+        self._work_folder = work_folder
+        self._next_pid = _FIRST_PID
+
+    @contextlib.contextmanager
+    def restore(
+        self, snapshot: Snapshot, source: Source, deadline: float
+    ) -> Iterator[tuple[tuple[Restored, ...], tuple[Lent, ...]]]:
+        """The sockets stay open for as long as the context lasts. If it fails, the copies are killed."""
+        if sum(abs(process.pages_bytes) for process in snapshot.processes) > source.limit_bytes:
+            raise BadMessage("its checkpoint is larger than `copy_max`")
+        before = set(self._members())
+        try:
+            with contextlib.ExitStack() as opened:
+                with libc.in_network(self._sink.network):
+                    links = {state.inode: opened.enter_context(sockets.recreate(state)) for state in snapshot.sockets}
+                copies = tuple(self._restore(each, snapshot, links, source, deadline) for each in snapshot.processes)
+                yield copies, tuple(Lent(inode, os.getpid(), link.fileno()) for inode, link in links.items())
+        except BaseException:
+            for pid in set(self._members()) - before:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            raise
+
+    def _members(self) -> list[int]:
+        try:
+            return cgroups.members(cgroups.memory_cgroup(self._sink.pid)) if self._sink.is_alive() else []
+        except OSError:
+            return []
+
+    def _restore(
+        self,
+        process: ProcessImage,
+        snapshot: Snapshot,
+        links: dict[int, socket.socket],
+        source: Source,
+        deadline: float,
+    ) -> Restored:
+        with contextlib.ExitStack() as opened:
+
+            def keep(descriptor: int) -> int:
+                opened.callback(os.close, descriptor)
+                return descriptor
+
+            files = {}
+            for file in process.files:
+                files.update(dict.fromkeys(file.starts, keep(os.open(source.file(file), os.O_RDONLY))))
+            # An eventfd is never readable and always writable, so a copy that has output for one tries to write it.
+            dummy = keep(os.eventfd(0))
+            descriptors = {}
+            for each in process.descriptors:
+                ours = opened.enter_context(select.epoll()) if each.watches is not None else links.get(each.socket)
+                descriptors[each.number] = ours.fileno() if ours is not None else dummy
+
+            pid = self._next_pid
+            self._next_pid += min(len(process.cores), MOST_THREADS) + launcher.SPARE_PIDS
+            rebuilt = rebuild(process, pid, files, descriptors)
+            folder = Path(tempfile.mkdtemp(prefix=f"{self._sink.name}-", dir=self._work_folder))
+            opened.callback(shutil.rmtree, folder)  # A checkpoint holds private keys.
+            for name, content in rebuilt.images.items():
+                (folder / name).write_bytes(content)
+            with (folder / PAGES_IMAGE).open("wb") as pages:
+                pages.writelines(chunks(source.read, process.pages, process.pages_bytes))
+            inherited = {*files.values(), *descriptors.values()}
+            self._run_criu(folder, keep(os.open(folder, os.O_RDONLY)), inherited, snapshot, deadline)
+
+        for host_pid in self._members():
+            if procfs.fields(f"/proc/{host_pid}/status")["NSpid"].split()[-1] == str(pid):
+                described = (process.name, process.tids, process.identity, process.descriptors, process.shared)
+                return Restored(host_pid, *described, rebuilt.brk, rebuilt.vdso)
+        raise SeamlessError("its copy ended right after the restore")
+
+    def _run_criu(self, folder: Path, handle: int, inherited: set[int], snapshot: Snapshot, deadline: float) -> None:
+        command = [
+            *launcher.command(self._sink.pid, self._work_folder, snapshot.monotonic_ns, snapshot.boottime_ns),
+            *("criu", "restore", f"--images-dir=/proc/self/fd/{handle}", "--log-file=log", "--no-default-config"),
+            *("--restore-detached", "--leave-stopped", "--cpu-cap=none", "--manage-cgroups=ignore"),
+            *(f"--inherit-fd=fd[{descriptor}]:{inherited_name(descriptor)}" for descriptor in inherited),
+        ]
+        try:
+            run(*command, timeout=max(deadline - time.monotonic(), 0.01), pass_fds=(handle, *inherited))
+        except ProgramFailed as error:
+            log = error.output + ((folder / "log").read_text(errors="replace") if (folder / "log").exists() else "")
+            lines = [line for line in log.splitlines() if "Error" in line] or log.splitlines()[-1:]
+            detail = "".join(f": {line.strip()}" for line in lines[:2])
+            raise SeamlessError(f"criu restore {error.outcome}{detail}; `seamless doctor` checks the host") from None

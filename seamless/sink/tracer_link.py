@@ -1,0 +1,80 @@
+"""The daemon's side of the tracer: starts it when there is none, asks it, and passes on what it reports."""
+
+import contextlib
+import logging
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from seamless.linux import procfs
+from seamless.linux.systemd import environment_for_children
+from seamless.protocol import codec, framing
+from seamless.protocol.caller import Caller
+from seamless.protocol.errors import SeamlessError
+from seamless.protocol.tracer import About, Notice, Subscribe
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+_REPLY_LIMIT_BYTES = 2**32 - 1
+_ANSWER_SECONDS = 20
+
+
+class TracerLink:
+    def __init__(
+        self, path: Path, on_notice: Callable[[Notice], None], on_connect: Callable[[tuple[Notice, ...]], None]
+    ) -> None:
+        """`on_connect` gets every group that the tracer has. Any other that was running has been lost."""
+        self._path = path
+        self._on_notice = on_notice
+        self._on_connect = on_connect
+        self._caller = Caller(str(path), "the tracer", _REPLY_LIMIT_BYTES)
+        self._connected = threading.Event()
+        self._pid = 0
+
+    def start(self) -> None:
+        threading.Thread(target=self._follow, name="tracer", daemon=True).start()
+
+    def call(self, request: object, reply: type[T]) -> T:
+        if not self._connected.wait(3):
+            raise SeamlessError("the tracer does not start; see the daemon's log")
+        return self._caller.call(request, reply, _ANSWER_SECONDS)
+
+    def resident_bytes(self) -> int:
+        try:
+            return procfs.size_bytes(procfs.fields(f"/proc/{self._pid}/status")["VmRSS"])
+        except (OSError, KeyError):
+            return 0
+
+    def _follow(self) -> None:
+        spawned = 0.0
+        while True:
+            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as link:
+                if link.connect_ex(str(self._path)) == 0:
+                    self._listen(link)
+                elif time.monotonic() - spawned > 2:
+                    spawned = time.monotonic()
+                    command = ["setsid", "--fork", sys.executable, "-Pm", "seamless.sink.tracer", str(self._path)]
+                    subprocess.run(command, stdin=subprocess.DEVNULL, env=environment_for_children(), check=False)
+            if self._connected.is_set():
+                log.error("the tracer ended")
+                self._connected.clear()
+                spawned = 0.0
+            time.sleep(0.03)
+
+    def _listen(self, link: socket.socket) -> None:
+        reader = framing.Reader(_REPLY_LIMIT_BYTES)
+        link.sendall(framing.encode(0, Subscribe()))
+        while data := link.recv(1 << 16):
+            for frame in reader.feed(data):
+                if frame.kind == About.__name__:
+                    about = codec.unpack(About, frame.body)
+                    self._pid = about.pid
+                    self._connected.set()
+                    self._on_connect(about.notices)
+                else:
+                    self._on_notice(codec.unpack(Notice, frame.body))

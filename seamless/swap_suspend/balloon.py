@@ -1,0 +1,51 @@
+"""Give the guest's free pages back to the host, so that they need not be written to swap.
+
+The balloon is inflated and at once deflated: the pages stay unbacked until the guest next uses them. A parked VM is
+therefore never short of memory, and a wake has no balloon to wait for.
+"""
+
+import time
+from collections.abc import Callable
+
+from seamless.linux import procfs
+from seamless.linux.waiting import wait_until
+from seamless.protocol.guest import Memory
+from seamless.swap_suspend.machine import Hardware, Machine
+
+_MIB = 1 << 20
+_RESERVE_BYTES = 64 * _MIB
+_QEMU_OWN_BYTES = 96 * _MIB
+_WORTHWHILE_BYTES = 64 * _MIB
+_STALLED_SECONDS = 3
+
+
+def worthwhile_bytes(hardware: Hardware, guest: Memory) -> int:
+    """How far to inflate. Only free pages are asked for, so the guest keeps its page cache and cannot run out."""
+    status = procfs.fields(f"/proc/{hardware.pid}/status")
+    backed = sum(procfs.size_bytes(status[name]) for name in ("RssAnon", "RssShmem", "VmSwap"))
+    free = min(guest.free_bytes, hardware.memory_bytes)
+    backed_but_free = backed - _QEMU_OWN_BYTES - (hardware.memory_bytes - free)
+    spare = free - max(_RESERVE_BYTES, hardware.memory_bytes // 32)
+    return spare // _MIB * _MIB if hardware.has_balloon and min(backed_but_free, spare) > _WORTHWHILE_BYTES else 0
+
+
+def move(machine: Machine, left_bytes: int, proceed: Callable[[], None] = lambda: None) -> bool:
+    """False if the guest stopped following, as one without a balloon driver does. `proceed` may raise."""
+    machine.set_balloon(left_bytes)
+    last, moved_at = -1, time.monotonic()
+
+    def settled() -> bool:
+        nonlocal last, moved_at
+        proceed()
+        if (now := machine.balloon_bytes()) != last:
+            last, moved_at = now, time.monotonic()
+        return last == left_bytes or time.monotonic() - moved_at > _STALLED_SECONDS
+
+    return wait_until(settled, 600, every_seconds=0.1) and last == left_bytes
+
+
+def bytes_to_swap(hardware: Hardware, guest: Memory) -> int:
+    """What is in the host's RAM now and will still be in use after the balloon."""
+    status = procfs.fields(f"/proc/{hardware.pid}/status")
+    resident = sum(procfs.size_bytes(status[name]) for name in ("RssAnon", "RssShmem"))
+    return min(resident, hardware.memory_bytes - worthwhile_bytes(hardware, guest) + _QEMU_OWN_BYTES)

@@ -1,0 +1,63 @@
+"""What the daemon needs from a VM and from the hypervisor that runs it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from seamless.protocol.nic import Nic
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Of a running VM."""
+
+    uuid: str
+    pid: int
+    memory_bytes: int
+    nics: tuple[Nic, ...]
+    agent_channel: str  # a unix socket; empty if it has none
+    has_balloon: bool
+    network_obstacle: str = ""  # why its traffic cannot be diverted
+    memory_obstacle: str = ""  # why its memory cannot leave RAM
+
+
+class Machine(Protocol):
+    """Methods raise `SeamlessError`."""
+
+    def state(self) -> str:
+        """One of "running", "paused", "saved" or "stopped"."""
+
+    def memory_bytes(self) -> int: ...
+
+    def hardware(self) -> Hardware: ...
+
+    def busy_with(self) -> str:
+        """A job, such as a migration or a backup, that a park would disturb."""
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+    def save(self) -> None: ...
+
+    def restore_paused(self) -> None: ...
+
+    def balloon_bytes(self) -> int:
+        """The memory that the balloon leaves to the guest."""
+
+    def set_balloon(self, left_bytes: int) -> None: ...
+
+    def mark(self, parked: bool) -> None:
+        """Tell other tools that the pause is a park."""
+
+
+class Hypervisor(Protocol):
+    def names(self) -> list[str]: ...
+
+    def running(self) -> list[str]: ...
+
+    def machine(self, name: str) -> Machine:
+        """If there is no such VM, the machine's methods raise `UnknownVm`."""
+
+    def watch(self, on_change: Callable[[str], None]) -> None:
+        """Call back, with its name, when a VM's state may have changed."""
