@@ -1,0 +1,5 @@
+"""`python -m seamless`."""
+
+from seamless.cli.main import main
+
+main()

@@ -1,0 +1,116 @@
+"""`seamless park`, `wake` and `keep-awake`."""
+
+import enum
+import shlex
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+import typer
+
+from seamless.cli.context import Json, Vm, client, complete_vm
+from seamless.cli.output import note, print_error, print_json, say
+from seamless.cli.wording import duration, gateway_lines, size
+from seamless.client import Progress, Refused, SeamlessError, Unreachable
+from seamless.protocol.text import printable
+
+
+class Strategy(enum.StrEnum):
+    SWAP = "swap"
+    RAM = "ram"
+    DISK = "disk"
+
+
+def park(
+    vms: Annotated[list[str], typer.Argument(metavar="VM...", help="Names in libvirt.", autocompletion=complete_vm)],
+    strategy: Annotated[Strategy | None, typer.Option(help="Where the memory goes. By default the VM's own.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only check, and show the gateways.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Give a VM's memory back to the host. Returns when the VM is parked."""
+
+    def park_one(vm: str) -> None:
+        began = time.monotonic()
+        progress = None if as_json else _show_progress
+        status = client().park(vm, strategy=strategy.value if strategy else None, dry_run=dry_run, progress=progress)
+        if as_json:
+            print_json(status)
+            return
+        if dry_run:
+            say(f"{vm} is already parked." if status.state == "parked" else f"{vm} can be parked. Nothing was changed.")
+        else:
+            memory = f"{size(status.saved_bytes)} saved, {size(status.resident_bytes)} resident"
+            say(f"{vm} is {status.state} ({duration(time.monotonic() - began)}): {memory}.")
+        for line in gateway_lines(status.gateways):
+            say(line)
+
+    _for_each(vms, park_one, as_json)
+
+
+def wake(
+    vms: Annotated[
+        list[str] | None, typer.Argument(metavar="[VM...]", help="Names in libvirt.", autocompletion=complete_vm)
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Wake every parked VM.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Wake a VM. Returns when it serves."""
+    if bool(vms) == everything:
+        raise typer.BadParameter("name the VMs to wake, or give --all, but not both")
+
+    def wake_one(vm: str) -> None:
+        began = time.monotonic()
+        status = client().wake(vm)
+        if as_json:
+            print_json(status)
+        else:
+            say(f"{vm} is {status.state} ({duration(time.monotonic() - began)}).")
+
+    names = vms or [each.name for each in client().statuses() if each.state in ("parking", "parked", "waking")]
+    if not names and not as_json:
+        say("No VM is parked.")
+    _for_each(names, wake_one, as_json)
+
+
+def keep_awake(
+    vm: Vm, command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")], as_json: Json = False
+) -> None:
+    """Wake a VM and keep it awake while a command runs here. Exits with the command's status."""
+    with client().keep_awake(vm, printable(f"`seamless keep-awake` is running {shlex.quote(command[0])}")[:255]):
+        status = _run(command)
+    raise typer.Exit(status if status >= 0 else 128 - status)
+
+
+def _run(command: Sequence[str]) -> int:
+    """Outlive the command, whichever signal ends it."""
+    try:
+        child = subprocess.Popen(command)
+    except OSError as error:
+        raise Refused(f"cannot run {command[0]!r}: {error.strerror}; check the command after `--`") from error
+    interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # The terminal sends it to the command as well.
+    terminate = signal.signal(signal.SIGTERM, lambda number, _frame: child.send_signal(number))
+    try:
+        return child.wait()
+    finally:
+        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGTERM, terminate)
+
+
+def _show_progress(progress: Progress) -> None:
+    note(f"{progress.vm}: {progress.message}")
+
+
+def _for_each(vms: Sequence[str], action: Callable[[str], None], as_json: bool) -> None:
+    failed = False
+    for vm in vms:
+        try:
+            action(vm)
+        except Unreachable:
+            raise  # It would be the same for every other VM.
+        except SeamlessError as error:
+            print_error(error, as_json, vm)
+            failed = True
+    if failed:
+        raise typer.Exit(1)

@@ -1,0 +1,100 @@
+"""`seamless status`, `why`, `events` and `top`."""
+
+import sys
+import time
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from seamless.cli.context import Json, OptionalVm, Vm, client
+from seamless.cli.output import print_json, print_table, say
+from seamless.cli.wording import duration, gateway_lines, moment, total_saved, vm_table, wake_summary
+from seamless.client import VmStatus
+
+
+def status(vm: OptionalVm = None, as_json: Json = False) -> None:
+    """Show the VMs, and the memory that parking saves."""
+    if as_json:
+        print_json(client().statuses() if vm is None else client().status(vm))
+    elif vm is None:
+        _show_all(client().statuses())
+    else:
+        _show_one(client().status(vm))
+
+
+def why(vm: Vm, as_json: Json = False) -> None:
+    """Explain why a VM is awake or parked, and what last woke it."""
+    explanation = client().why(vm)
+    if as_json:
+        print_json(explanation)
+        return
+    say(f"{explanation.name} is {explanation.state}: {explanation.reason}")
+    if wake := explanation.last_wake:
+        say(f"Last wake, at {moment(wake.at)}: {wake_summary(wake)}")
+
+
+def events(
+    vm: OptionalVm = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on with new events until interrupted.")] = False,
+    as_json: Json = False,
+) -> None:
+    """List the parks, wakes and failures, oldest first."""
+    with suppress(KeyboardInterrupt):
+        for event in client().events(vm, follow=follow):
+            if as_json:
+                print_json(event)
+            else:
+                say(f"{moment(event.at)}  {event.vm or '-'}  {event.kind}  {event.message}")
+
+
+def top(
+    interval: Annotated[float, typer.Option(min=0.1, max=3600, metavar="SECONDS", help="Between updates.")] = 1.0,
+    as_json: Json = False,
+) -> None:
+    """Watch the VMs until interrupted. Into a pipe it prints once, or with --json one line for each update."""
+    with suppress(KeyboardInterrupt):
+        while as_json:
+            print_json(client().statuses())
+            time.sleep(interval)
+        if sys.stdout.isatty():
+            _show_live(interval)
+        else:
+            _show_all(client().statuses())
+
+
+def _show_all(statuses: list[VmStatus]) -> None:
+    if not statuses:
+        say("There is no VM that you may see.")
+        return
+    print_table(vm_table(statuses))
+    say(total_saved(statuses))
+
+
+def _show_one(vm: VmStatus) -> None:
+    print_table(vm_table([vm]))
+    if vm.parked_at is not None:
+        say(f"Parked at {moment(vm.parked_at)}, with the strategy {vm.strategy}.")
+    if vm.park_phases:
+        say("Last park: " + ", ".join(f"{phase} {duration(seconds)}" for phase, seconds in vm.park_phases.items()))
+    if vm.gateways:
+        say("Gateways:")
+    for line in gateway_lines(vm.gateways):
+        say(line)
+
+
+def _show_live(interval_seconds: float) -> None:
+    from rich.console import Group
+    from rich.live import Live
+    from rich.text import Text
+
+    def screen() -> Group:
+        statuses = sorted(client().statuses(), key=lambda vm: (-vm.resident_bytes, vm.name))
+        heading = f"{time.strftime('%H:%M:%S')}  {total_saved(statuses)}  (Ctrl-C ends)\n"
+        return Group(Text(heading), vm_table(statuses))
+
+    with Live(screen(), screen=True, auto_refresh=False) as live:
+        while True:
+            live.refresh()
+            time.sleep(interval_seconds)
+            live.update(screen())

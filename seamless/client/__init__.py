@@ -1,0 +1,30 @@
+"""The Python client of the SEaMLESS daemon. docs/api.md is its reference.
+
+from seamless.client import Client
+
+with Client() as client:
+    print(client.park("vm1").saved_bytes)
+"""
+
+from seamless.client.calls import Client
+from seamless.client.links import Unreachable
+from seamless.protocol.api import Event, Explanation, Finding, GatewayStatus, Policy, Progress, VmStatus, WakeReport
+from seamless.protocol.errors import BadMessage, Refused, RolledBack, SeamlessError, UnknownVm
+
+__all__ = [
+    "BadMessage",
+    "Client",
+    "Event",
+    "Explanation",
+    "Finding",
+    "GatewayStatus",
+    "Policy",
+    "Progress",
+    "Refused",
+    "RolledBack",
+    "SeamlessError",
+    "UnknownVm",
+    "Unreachable",
+    "VmStatus",
+    "WakeReport",
+]

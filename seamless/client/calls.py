@@ -1,0 +1,142 @@
+"""The API's operations as methods."""
+
+import json
+import os
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from typing import Any, Self
+
+from seamless.client.links import LocalLink, SshLink, Stream, Unreachable
+from seamless.protocol.api import API_VERSION, Event, Explanation, Finding, Policy, Progress, VmStatus
+from seamless.protocol.codec import from_plain
+from seamless.protocol.errors import BadMessage, Refused, RolledBack, SeamlessError, UnknownVm
+
+_ERRORS = {error.kind: error for error in (BadMessage, Refused, RolledBack, UnknownVm, Unreachable)}
+_MAX_REPLY_BYTES = 64 << 20
+
+
+class Client:
+    """Talks to one host's daemon. Threads may share a client. Every method raises `SeamlessError` on failure.
+
+    Without arguments it uses the socket in `$SEAMLESS_SOCKET`, or else the default one. With
+    `host="ssh://user@host[:port]"` it logs in there, and has that user's rights.
+    """
+
+    def __init__(self, *, host: str | None = None, socket: str | os.PathLike[str] | None = None) -> None:
+        if host is not None and socket is not None:
+            raise ValueError("give a host or a socket, not both")
+        self._link = LocalLink(socket) if host is None else SshLink(host)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the SSH connection, if there is one."""
+        self._link.close()
+
+    def names(self) -> list[str]:
+        """The names of the VMs that you may see."""
+        return list(from_plain(tuple[str, ...], self._call("names")))
+
+    def statuses(self) -> list[VmStatus]:
+        """The status of every VM that you may see."""
+        return list(from_plain(tuple[VmStatus, ...], self._call("status")))
+
+    def status(self, vm: str) -> VmStatus:
+        """The VM's state, memory and gateways."""
+        return from_plain(VmStatus, self._call("status", vm=vm))
+
+    def park(
+        self,
+        vm: str,
+        *,
+        strategy: str | None = None,
+        dry_run: bool = False,
+        progress: Callable[[Progress], None] | None = None,
+    ) -> VmStatus:
+        """Return when the VM is parked. A dry run changes nothing, and returns the gateways as they would be."""
+        return from_plain(VmStatus, self._call("park", progress, vm=vm, strategy=strategy, dry_run=dry_run))
+
+    def wake(self, vm: str) -> VmStatus:
+        """Return when the VM serves."""
+        return from_plain(VmStatus, self._call("wake", vm=vm))
+
+    def why(self, vm: str) -> Explanation:
+        """Why the VM is in its present state."""
+        return from_plain(Explanation, self._call("why", vm=vm))
+
+    def policy(self, vm: str, changes: Mapping[str, str | None] | None = None) -> Policy:
+        """Apply the changes, such as `{"idle_after": "20s"}`, and return the policy. None removes an override."""
+        return from_plain(Policy, self._call("policy", vm=vm, changes=dict(changes or {})))
+
+    def examine(self, vm: str) -> list[Finding]:
+        """The daemon's checks of one VM, as `seamless doctor` shows them."""
+        return list(from_plain(tuple[Finding, ...], self._call("examine", vm=vm)))
+
+    def reload(self) -> None:
+        """Have the daemon read its configuration again. Only the operator may."""
+        self._call("reload")
+
+    def events(self, vm: str | None = None, *, follow: bool = False) -> Generator[Event, None, None]:
+        """The stored events, oldest first. With `follow`, then each new one until you close the generator."""
+        with closing(self._replies("events", vm=vm, follow=follow)) as replies:
+            for reply in replies:
+                if "event" in reply:
+                    yield from_plain(Event, reply["event"])
+
+    @contextmanager
+    def keep_awake(self, vm: str, reason: str = "a client asked for it") -> Iterator[None]:
+        """Wake the VM, and keep it from being parked until the block, this process or the daemon ends."""
+        with closing(self._replies("keep_awake", vm=vm, reason=reason)) as replies:
+            if not any("held" in reply for reply in replies):
+                raise BadMessage("the daemon did not confirm that it keeps the VM awake")
+            yield
+
+    def _call(self, op: str, progress: Callable[[Progress], None] | None = None, **arguments: object) -> Any:
+        with closing(self._replies(op, **arguments)) as replies:
+            for reply in replies:
+                if progress is not None and "progress" in reply:
+                    progress(from_plain(Progress, reply["progress"]))
+        return reply["result"]
+
+    def _replies(self, op: str, **arguments: object) -> Generator[dict[str, Any], None, None]:
+        """Each line of the answer, the result last."""
+        stream: Stream = self._link.open()
+        with closing(stream):
+            with suppress(OSError, EOFError):  # A daemon that turns us away has said why before it hung up.
+                stream.sendall(json.dumps({"version": API_VERSION, "op": op, **arguments}).encode() + b"\n")
+            for line in _lines(stream):
+                reply = _parse_reply(line)
+                yield reply
+                if "result" in reply:
+                    return
+            raise Unreachable(self._link.explain_end(stream))
+
+
+def _lines(stream: Stream) -> Iterator[bytes]:
+    rest = b""
+    with suppress(OSError):
+        while part := stream.recv(1 << 16):
+            *lines, rest = (rest + part).split(b"\n")
+            yield from lines
+            if len(rest) > _MAX_REPLY_BYTES:
+                raise BadMessage("the daemon's reply does not end")
+
+
+def _parse_reply(line: bytes) -> dict[str, Any]:
+    try:
+        reply = json.loads(line)
+    except (ValueError, RecursionError):
+        reply = None
+    if not isinstance(reply, dict):
+        raise BadMessage(
+            f"{line[:80]!r} is no reply of a SEaMLESS daemon; check SEAMLESS_SOCKET or, over SSH, that your shell's "
+            "start-up files print nothing"
+        )
+    if "error" in reply:
+        error = from_plain(dict[str, str], reply["error"])
+        raise _ERRORS.get(error.get("kind", ""), SeamlessError)(error.get("message", "the daemon gave no reason"))
+    return reply

@@ -1,0 +1,117 @@
+"""The two ways to a daemon: its socket, or `seamless api-proxy` at the far end of an SSH connection."""
+
+import os
+import socket
+import threading
+from contextlib import suppress
+from typing import TYPE_CHECKING, Protocol
+
+from seamless.protocol.api import DEFAULT_SOCKET
+from seamless.protocol.errors import SeamlessError
+from seamless.protocol.text import printable
+
+if TYPE_CHECKING:
+    import paramiko
+
+_PROXY_COMMAND = "seamless api-proxy"
+_TIMEOUT_SECONDS = 15
+
+
+class Unreachable(SeamlessError):
+    """The daemon could not be reached, or the connection to it broke."""
+
+    kind = "unreachable"
+
+
+class Stream(Protocol):
+    def sendall(self, data: bytes, /) -> None: ...
+
+    def recv(self, size: int, /) -> bytes: ...
+
+    def close(self) -> None: ...
+
+
+class LocalLink:
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self._path = os.fspath(path or os.environ.get("SEAMLESS_SOCKET") or DEFAULT_SOCKET)
+
+    def open(self) -> socket.socket:
+        stream = socket.socket(socket.AF_UNIX)
+        try:
+            stream.connect(self._path)
+        except OSError as error:
+            stream.close()
+            if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+                raise Unreachable(
+                    f"no daemon is listening on {self._path}; start it with `systemctl start seamless` or "
+                    '`seamless daemon`, or set SEAMLESS_SOCKET (for the lab: `eval "$(seamless lab env)"`)'
+                ) from error
+            raise Unreachable(
+                f"cannot connect to {self._path}: {error.strerror or error}; check SEAMLESS_SOCKET, and that you may "
+                "enter the socket's directory"
+            ) from error
+        return stream
+
+    def explain_end(self, stream: Stream) -> str:
+        return "the daemon hung up before it had finished; see its log, and `seamless status` once it is back"
+
+    def close(self) -> None:
+        """Nothing outlasts a call."""
+
+
+class SshLink:
+    """One SSH connection, made at the first call and again if it drops, with one channel for each call."""
+
+    def __init__(self, target: str) -> None:
+        self._target = target
+        self._lock = threading.Lock()
+        self._session: paramiko.SSHClient | None = None
+
+    def open(self) -> "paramiko.Channel":
+        import paramiko
+
+        try:
+            channel = self._transport().open_session(timeout=_TIMEOUT_SECONDS)
+            channel.exec_command(_PROXY_COMMAND)
+        except (paramiko.SSHException, OSError, EOFError) as error:
+            raise Unreachable(
+                f"cannot run `{_PROXY_COMMAND}` on {self._target}: {error}; check that your account may run commands"
+            ) from error
+        return channel
+
+    def explain_end(self, stream: Stream) -> str:
+        import paramiko
+
+        complaint = ""
+        if isinstance(stream, paramiko.Channel):
+            stream.settimeout(2)
+            with suppress(OSError):
+                complaint = printable(stream.recv_stderr(2048).decode(errors="replace").strip())
+        if complaint:
+            return (
+                f"`{_PROXY_COMMAND}` failed on {self._target}: {complaint}; "
+                "`seamless` must be on the PATH of SSH commands there"
+            )
+        return f"the connection to the daemon on {self._target} ended early; see `seamless status` once it is back"
+
+    def close(self) -> None:
+        with self._lock:
+            if self._session is not None:
+                self._session.close()
+                self._session = None
+
+    def _transport(self) -> "paramiko.Transport":
+        from seamless.ssh import connect
+
+        with self._lock:
+            transport = self._session.get_transport() if self._session else None
+            if transport is None or not transport.is_active():
+                if self._session is not None:
+                    self._session.close()
+                try:
+                    self._session = connect(self._target)
+                except SeamlessError as error:
+                    raise Unreachable(str(error)) from error
+                transport = self._session.get_transport()
+            assert transport is not None
+            return transport

@@ -1,0 +1,170 @@
+"""SSH connections through paramiko that go by the user's `~/.ssh/config`, `known_hosts` and agent."""
+
+import getpass
+import logging
+import shlex
+import socket
+import subprocess
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import paramiko
+
+from seamless.protocol.errors import Refused, SeamlessError
+from seamless.ssh_host_keys import KnownHosts
+
+__all__ = ["connect"]
+
+_TIMEOUT_SECONDS = 15
+_KEEPALIVE_SECONDS = 30
+_MAX_JUMPS = 8
+
+# Without a handler, Python prints the tracebacks that paramiko logs for errors that it also raises.
+logging.getLogger("paramiko").addHandler(logging.NullHandler())
+
+
+@dataclass(frozen=True)
+class _Destination:
+    alias: str  # as the user wrote it
+    hostname: str
+    port: int
+    user: str
+    identity_files: tuple[str, ...]
+    proxy_command: str | None
+    proxy_jump: str | None
+    known_hosts: KnownHosts
+    ssh_command: str  # with which OpenSSH would log in
+
+
+class _Session(paramiko.SSHClient):
+    """A client that closes its jump hosts or proxy command with itself."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.route = ExitStack()
+
+    def close(self) -> None:
+        super().close()
+        self.route.close()
+
+
+def connect(target: str) -> paramiko.SSHClient:
+    """Log in to `[ssh://][user@]host[:port]` with a key. The caller closes the client. Raises `SeamlessError`."""
+    return _connect(target, None, _MAX_JUMPS)
+
+
+def _connect(target: str, through: str | None, jumps_left: int) -> _Session:
+    to = _resolve(target)
+    session = _Session()
+    try:
+        _log_in(session, to, through or to.proxy_jump, jumps_left)
+    except BaseException:
+        session.close()
+        raise
+    return session
+
+
+def _log_in(session: _Session, to: _Destination, jumps: str | None, jumps_left: int) -> None:
+    session.set_missing_host_key_policy(to.known_hosts)
+    try:
+        session.connect(
+            to.hostname,
+            to.port,
+            username=to.user,
+            key_filename=list(to.identity_files),  # type: ignore[arg-type]  # paramiko takes a list too
+            sock=_open_route(session.route, to, jumps, jumps_left),
+            timeout=_TIMEOUT_SECONDS,
+            transport_factory=to.known_hosts.transport,
+        )
+    except (paramiko.SSHException, OSError, EOFError, ValueError) as error:
+        transport = session.get_transport()
+        if to.known_hosts.verified and transport is not None and not transport.is_authenticated():
+            raise Refused(
+                f"{to.alias} accepted no SSH key for {to.user}; load yours with `ssh-add`, or name it as IdentityFile "
+                f"in ~/.ssh/config, and check with `{to.ssh_command}`"
+            ) from error
+        raise SeamlessError(
+            f"cannot reach {to.alias} over SSH: {str(error) or 'it hung up'}; check that `{to.ssh_command}` works"
+        ) from error
+    _transport(session).set_keepalive(_KEEPALIVE_SECONDS)
+
+
+def _transport(session: _Session) -> paramiko.Transport:
+    transport = session.get_transport()
+    assert transport is not None
+    return transport
+
+
+def _open_route(
+    route: ExitStack, to: _Destination, jumps: str | None, jumps_left: int
+) -> socket.socket | paramiko.Channel:
+    if jumps:
+        if jumps_left == 0:
+            raise Refused(f"the ProxyJump settings for {to.alias} form a loop; correct ~/.ssh/config")
+        earlier, _, last = jumps.rpartition(",")
+        jump = _connect(last.strip(), earlier or None, jumps_left - 1)
+        route.callback(jump.close)
+        return _transport(jump).open_channel("direct-tcpip", (to.hostname, to.port), ("", 0), timeout=_TIMEOUT_SECONDS)
+    if to.proxy_command:
+        # paramiko's own ProxyCommand uses no shell, unlike OpenSSH, and spins when the command has ended.
+        ours, theirs = socket.socketpair()
+        route.enter_context(ours)
+        with theirs:
+            end = theirs.fileno()
+            proxy = subprocess.Popen(f"exec {to.proxy_command}", shell=True, stdin=end, stdout=end)
+        route.callback(proxy.wait)
+        route.callback(proxy.kill)
+        return ours
+    return route.enter_context(socket.create_connection((to.hostname, to.port), _TIMEOUT_SECONDS))
+
+
+def _parse_target(target: str) -> tuple[str | None, str, int | None]:
+    with suppress(ValueError):
+        url = urlsplit(target if "://" in target else f"ssh://{target}")
+        user = unquote(url.username) if url.username else None
+        # The names may reach a ProxyCommand's shell.
+        plain = all(shlex.quote(name) == name and name[0] != "-" for name in (user, url.hostname) if name)
+        if url.scheme == "ssh" and url.hostname and plain and url.password is None and url.path in ("", "/"):
+            # urlsplit lowers the case of the host, which `Host` patterns are sensitive to.
+            return user, url.netloc.rpartition("@")[2].removeprefix("[")[: len(url.hostname)], url.port
+    raise Refused(f"{target!r} is not an SSH address; write ssh://user@host or ssh://user@host:port")
+
+
+def _resolve(target: str) -> _Destination:
+    user, alias, port = _parse_target(target)
+    path = Path.home() / ".ssh" / "config"
+    # The first value wins, so the target's own user and port also fill the %r and %p of the file.
+    given = (f"User {user}\n" if user else "") + (f"Port {port}\n" if port else "")
+    try:
+        options = paramiko.SSHConfig.from_text(given + _read_config(path)).lookup(alias)
+        port = int(options.get("port", 22))
+    except (paramiko.SSHException, OSError, ValueError) as error:
+        raise Refused(f"cannot read {path}: {error}; correct it") from error
+    user, hostname = options.get("user") or getpass.getuser(), options["hostname"]
+    # As in OpenSSH, whichever of the two comes first is used.
+    proxy = next((key for key in options if key in ("proxycommand", "proxyjump")), "")
+    route = {proxy: options[proxy]} if proxy and str(options[proxy]).lower() != "none" else {}
+    files = options.get("userknownhostsfile", "~/.ssh/known_hosts ~/.ssh/known_hosts2").split()
+    files += options.get("globalknownhostsfile", "/etc/ssh/ssh_known_hosts").split()
+    ssh_command = f"ssh {user}@{alias}" if port == 22 else f"ssh -p {port} {user}@{alias}"
+    return _Destination(
+        alias=alias,
+        hostname=hostname,
+        port=port,
+        user=user,
+        identity_files=tuple(name for name in options.get("identityfile", ()) if Path(name).is_file()),
+        proxy_command=route.get("proxycommand"),
+        proxy_jump=route.get("proxyjump"),
+        known_hosts=KnownHosts(
+            name=options.get("hostkeyalias") or (hostname if port == 22 else f"[{hostname}]:{port}"),
+            files=[Path(name).expanduser() for name in files],
+            ssh_command=ssh_command,
+        ),
+        ssh_command=ssh_command,
+    )
+
+
+def _read_config(path: Path) -> str:
+    return path.read_text() if path.exists() else ""
