@@ -1,7 +1,9 @@
 """SSH connections through paramiko that go by the user's `~/.ssh/config`, `known_hosts` and agent."""
 
 import getpass
+import glob
 import logging
+import re
 import shlex
 import socket
 import subprocess
@@ -20,6 +22,7 @@ __all__ = ["connect"]
 _TIMEOUT_SECONDS = 15
 _KEEPALIVE_SECONDS = 30
 _MAX_JUMPS = 8
+_MAX_INCLUDE_DEPTH = 8
 
 # Without a handler, Python prints the tracebacks that paramiko logs for errors that it also raises.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
@@ -166,5 +169,19 @@ def _resolve(target: str) -> _Destination:
     )
 
 
-def _read_config(path: Path) -> str:
-    return path.read_text() if path.exists() else ""
+def _read_config(path: Path, section: str = "Host *", depth: int = 0) -> str:
+    """The file with each `Include`, which paramiko would skip, replaced by the files that it names."""
+    if depth > _MAX_INCLUDE_DEPTH:
+        raise ValueError("its Include lines form a loop")
+    lines = []
+    for line in path.read_text(errors="replace").splitlines() if path.exists() else ():
+        keyword, *rest = re.split(r"[\s=]+", line.strip(), maxsplit=1)
+        if keyword.lower() in ("host", "match"):
+            section = line
+        if keyword.lower() != "include":
+            lines.append(line)
+            continue
+        for pattern in shlex.split("".join(rest)):
+            for name in sorted(glob.glob(str(Path.home() / ".ssh" / Path(pattern).expanduser()))):
+                lines += [_read_config(Path(name), section, depth + 1), section]
+    return "\n".join(lines)

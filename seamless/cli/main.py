@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Annotated, NoReturn
+from typing import Annotated, NoReturn, Protocol, runtime_checkable
 
 import typer
 
@@ -39,6 +39,15 @@ app.add_typer(config.app, name="config")
 app.add_typer(lab.app, name="lab")
 
 
+@runtime_checkable
+class _UsageError(Protocol):
+    """The class is click's in older releases of typer, and typer's own in newer ones."""
+
+    exit_code: int
+
+    def format_message(self) -> str: ...
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         say(f"seamless {VERSION}")
@@ -56,7 +65,7 @@ def _global_options(
     ] = False,
 ) -> None:
     """Give an idle VM's memory back to its host while the VM stays reachable."""
-    if host is not None and context.invoked_subcommand in ("daemon", "lab", "config"):
+    if host is not None and context.invoked_subcommand in ("daemon", "sink-image", "lab", "config"):
         raise typer.BadParameter(f"`{context.invoked_subcommand}` works only on this machine", param_hint="--host")
     choose_host(context, host)
 
@@ -68,19 +77,19 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")  # A guest's text may not fit the locale.
     try:
         sys.exit(app(arguments, prog_name="seamless", standalone_mode=False) or 0)
-    except typer.TyperException as error:
-        _print_usage_error(error, as_json)
-        sys.exit(error.exit_code)
     except (typer.Abort, KeyboardInterrupt):
         sys.exit(130)
     except Exception as error:
+        if isinstance(error, _UsageError):
+            _print_usage_error(error, as_json)
+            sys.exit(error.exit_code)
         if os.environ.get("SEAMLESS_DEBUG"):
             raise
         print_error(_explain(error), as_json)
         sys.exit(1)
 
 
-def _print_usage_error(error: typer.TyperException, as_json: bool) -> None:
+def _print_usage_error(error: _UsageError, as_json: bool) -> None:
     message = error.format_message()
     if as_json:
         print_json({"error": {"kind": "usage", "message": message}})

@@ -1,0 +1,209 @@
+"""The client over SSH, against a paramiko server on loopback that runs the real `seamless api-proxy`."""
+
+import os
+import socket
+import subprocess
+import sys
+import sysconfig
+import threading
+from contextlib import suppress
+
+import paramiko
+import pytest
+
+from seamless.client import Client, Refused, Unreachable
+from seamless.ssh import connect
+from tests.unit.fake_service import PATIENCE_SECONDS, FakeService, serving
+
+
+def background(function, *arguments):
+    threading.Thread(target=function, args=arguments, daemon=True).start()
+
+
+def relay(read, write, finish):
+    with suppress(OSError, EOFError):
+        while data := read(65536):
+            write(data)
+    with suppress(OSError, EOFError):
+        finish()
+
+
+class Server(paramiko.ServerInterface):
+    def __init__(self, user_key, api_socket):
+        self.user_key = user_key
+        self.host_keys = [paramiko.ECDSAKey.generate(), paramiko.ECDSAKey.generate(bits=384)]
+        self.environment = {"SEAMLESS_SOCKET": str(api_socket), "PATH": sysconfig.get_path("scripts")}
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self.listener.getsockname()[1]
+        self.name = f"[127.0.0.1]:{self.port}"
+        self.url = f"ssh://alice@127.0.0.1:{self.port}"
+        self.logins = []
+        self.is_jump_host = False
+        background(self._accept)
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                background(self._serve, self.listener.accept()[0])
+
+    def _serve(self, route):
+        transport = paramiko.Transport(route)
+        for key in self.host_keys:
+            transport.add_server_key(key)
+        transport.start_server(threading.Event(), self)
+        if self.is_jump_host:
+            self.is_jump_host = False
+            channel = transport.accept(PATIENCE_SECONDS)
+            with socket.create_connection(("127.0.0.1", self.port)) as onward:  # It is its own next hop.
+                background(relay, onward.recv, channel.sendall, channel.close)
+                relay(channel.recv, onward.sendall, lambda: onward.shutdown(socket.SHUT_RDWR))
+
+    def get_allowed_auths(self, username):
+        return "publickey"
+
+    def check_auth_publickey(self, username, key):
+        if key != self.user_key:
+            return paramiko.AUTH_FAILED
+        self.logins.append(username)
+        return paramiko.AUTH_SUCCESSFUL
+
+    def check_channel_request(self, kind, chanid):
+        return paramiko.OPEN_SUCCEEDED
+
+    def check_channel_direct_tcpip_request(self, chanid, origin, destination):
+        self.forwarded_to = destination
+        return paramiko.OPEN_SUCCEEDED
+
+    def check_channel_exec_request(self, channel, command):
+        background(self._run, channel, command)
+        return True
+
+    def _run(self, channel, command):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        request = channel.recv(65536)  # The client sends it once it knows that the command was accepted.
+        with subprocess.Popen(command, shell=True, bufsize=0, env=self.environment, **pipes) as child:
+            with suppress(OSError):
+                child.stdin.write(request)
+            background(relay, channel.recv, child.stdin.write, child.stdin.close)
+            relay(child.stdout.read, channel.sendall, child.wait)
+            relay(child.stderr.read, channel.sendall_stderr, channel.close)
+
+
+@pytest.fixture
+def service():
+    return FakeService()
+
+
+@pytest.fixture
+def ssh_dir(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
+    (tmp_path / ".ssh").mkdir()
+    return tmp_path / ".ssh"
+
+
+@pytest.fixture
+def server(service, ssh_dir):
+    key = paramiko.ECDSAKey.generate()
+    key.write_private_key_file(str(ssh_dir / "id_ecdsa"))
+    with serving(service) as path:
+        server = Server(key, path)
+        trust(ssh_dir, (server.name, server.host_keys[0]))
+        with server.listener:
+            yield server
+            server.listener.shutdown(socket.SHUT_RDWR)
+
+
+def trust(ssh_dir, *entries):
+    lines = [f"{hosts} {key.get_name()} {key.get_base64()}\n" for hosts, key in entries]
+    (ssh_dir / "known_hosts").write_text("".join(lines))
+
+
+def test_calls_share_one_login(server, service):
+    steps = []
+    with Client(host=server.url) as client:
+        assert client.park("vm1", progress=steps.append) == service.vms["vm1"]
+        with client.keep_awake("vm1"):
+            assert not service.released.is_set()
+        assert service.released.wait(PATIENCE_SECONDS)
+    assert (len(steps), server.logins) == (1, ["alice"])
+
+
+@pytest.mark.parametrize(("variable", "cure"), [("PATH", "on the PATH"), ("SEAMLESS_SOCKET", "no daemon is listening")])
+def test_a_host_without_the_program_or_the_daemon_says_so(server, tmp_path, variable, cure):
+    server.environment[variable] = str(tmp_path / "no")
+    with Client(host=server.url) as client, pytest.raises(Unreachable, match=cure):
+        client.names()
+
+
+def test_unknown_changed_and_revoked_host_keys_are_refused_before_the_login(server, ssh_dir):
+    key = server.host_keys[0]
+    for entries, cure in (
+        ([], f"run `ssh -p {server.port} alice@127.0.0.1` once"),
+        ([(f"*,!{server.name}", key)], "not in known_hosts"),
+        ([(server.name, paramiko.ECDSAKey.generate())], "ssh-keygen -f"),
+        ([(server.name, key), ("@revoked *", key)], "revoked"),
+    ):
+        trust(ssh_dir, *entries)
+        with pytest.raises(Refused, match=cure):
+            connect(server.url)
+    assert server.logins == []
+
+
+def test_hashed_names_patterns_and_a_less_preferred_key_type_are_known(server, ssh_dir):
+    for hosts in (paramiko.HostKeys.hash_host(server.name), "other,[127.0.0.?]:*"):
+        trust(ssh_dir, ("@cert-authority *", server.user_key), (hosts, server.host_keys[1]))
+        connect(server.url).close()
+    assert server.logins == ["alice", "alice"]
+
+
+def test_a_refused_key_names_the_cure(server, ssh_dir):
+    server.user_key = paramiko.ECDSAKey.generate()
+    with pytest.raises(Refused, match="ssh-add"):
+        connect(server.url)
+
+
+def test_the_config_gives_host_user_port_and_key(server, ssh_dir):
+    (ssh_dir / "id_ecdsa").rename(ssh_dir / "work")
+    (ssh_dir / "config").write_text(
+        f"Host Rack1\n HostName 127.0.0.1\n Port {server.port}\n User bob\n"
+        " IdentityFile ~/.ssh/absent\n IdentityFile ~/.ssh/work\n"
+    )
+    connect("Rack1").close()
+    connect("ssh://carol@Rack1").close()
+    assert server.logins == ["bob", "carol"]
+
+
+def test_the_config_may_include_other_files(server, ssh_dir):
+    (ssh_dir / "racks.conf").write_text("Host 127.0.0.1\n User bob\nHost other\n User eve\n")
+    (ssh_dir / "config").write_text(f"Include *.conf\nIdentityFile ~/.ssh/work\nPort {server.port}\n")
+    (ssh_dir / "id_ecdsa").rename(ssh_dir / "work")
+    connect("127.0.0.1").close()
+    assert server.logins == ["bob"]
+
+
+def test_proxy_jump(server, ssh_dir):
+    server.is_jump_host = True
+    (ssh_dir / "config").write_text(f"Host inner\n HostName 127.0.0.1\n ProxyJump gate@127.0.0.1:{server.port}\n")
+    connect(f"alice@inner:{server.port}").close()
+    assert (server.logins, server.forwarded_to) == (["gate", "alice"], ("127.0.0.1", server.port))
+
+
+def test_proxy_command(server, ssh_dir):
+    (ssh_dir / "proxy.py").write_text(
+        "import os, select, socket, sys\n"
+        "far = socket.create_connection((sys.argv[1], int(sys.argv[2]))).detach()\n"
+        "open(sys.argv[0] + '.pid', 'w').write(str(os.getpid()))\n"
+        "while data := os.read(end := select.select([0, far], [], [])[0][0], 65536):\n"
+        "    os.write(1 if end else far, data)\n"
+    )
+    (ssh_dir / "config").write_text(f"ProxyCommand {sys.executable} {ssh_dir}/proxy.py %h %p\n")
+    connect(server.url).close()
+    assert server.logins == ["alice"]
+    assert not os.path.exists(f"/proc/{(ssh_dir / 'proxy.py.pid').read_text()}")
+
+
+@pytest.mark.parametrize("target", ["", "ssh://", "http://127.0.0.1", "127.0.0.1:x", "a b", "a:pw@127.0.0.1", "-oX"])
+def test_a_malformed_target_is_refused(ssh_dir, target):
+    with pytest.raises(Refused, match="not an SSH address"):
+        connect(target)
