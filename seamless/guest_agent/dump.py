@@ -7,19 +7,20 @@ descriptors, no shared mappings and CRIU's own namespaces.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 from pathlib import Path
 
 from seamless.guest_agent.freezer import Original
-from seamless.linux import libc, procfs, ptrace
+from seamless.linux import criu_log, libc, procfs, ptrace
 from seamless.linux.memory import ProcessMemory, parse_area
 from seamless.linux.programs import ProgramFailed, run
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.state import MappedFile, ReplayedCall
 
 _SMAPS_HEADING = re.compile(r"^(?=[0-9a-f]+-[0-9a-f]+ )", re.MULTILINE)
+# CRIU would load its parasite through a memfd in /proc/PID/fd, which it cannot see. This selects its other way.
+_ENVIRONMENT = {"CRIU_FAULT": "129", "PATH": os.environ.get("PATH", os.defpath)}
 
 
 def dump(original: Original, files: tuple[MappedFile, ...], folder: Path, timeout_seconds: float) -> None:
@@ -39,16 +40,15 @@ def dump(original: Original, files: tuple[MappedFile, ...], folder: Path, timeou
 
     paths = [*(file.source for file in files), *(f"/proc/{pid}/{name}" for name in ("exe", "cwd", "root"))]
     command = [
-        *("criu", "dump", "--no-default-config", f"--tree={pid}", f"--images-dir={folder}", "--log-file=log"),
+        *("criu", "dump", "--no-default-config", f"--tree={pid}", f"--images-dir={folder}", f"--log-file={criu_log.LOG_FILE}"),
         *(f"--freeze-cgroup={original.cgroup}", "--leave-running", "--shell-job", "--manage-cgroups=ignore"),
         *(f"--external={name}" for name in sorted({_external_name(path) for path in paths})),
     ]
     try:
-        run(*command, timeout=max(timeout_seconds, 0.01), preexec_fn=enter_view)
+        run(*command, timeout=max(timeout_seconds, 0.01), preexec_fn=enter_view, env=_ENVIRONMENT)
     except ProgramFailed as error:
-        raise SeamlessError(
-            f"criu dump {error.outcome}{_complaints(folder, error)}; `criu check` in the guest may say more"
-        ) from None
+        cause = criu_log.explain(error, folder)
+        raise SeamlessError(f"criu dump {cause}; `criu check` in the guest may say more") from None
 
 
 def _external_name(path: str) -> str:
@@ -59,14 +59,6 @@ def _external_name(path: str) -> str:
         return f"file[{mount_id:x}:{os.fstat(handle).st_ino:x}]"
     finally:
         os.close(handle)
-
-
-def _complaints(folder: Path, error: ProgramFailed) -> str:
-    log = error.output
-    with contextlib.suppress(OSError):
-        log += procfs.text(f"{folder}/log")
-    lines = [line for line in log.splitlines() if "Error" in line] or log.splitlines()[-1:]
-    return "".join(f": {line.strip()}" for line in lines[:2])
 
 
 def ensure_session(original: Original) -> None:

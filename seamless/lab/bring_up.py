@@ -39,7 +39,7 @@ def bring_up(vms: int, memory_mib: int, packages: Sequence[str], bridge_kind: st
     swap_mib = vms * memory_mib + 1024
     report(
         f"The lab adds {layout.STATE} with a {swap_mib} MiB swap file, {layout.RUN}, the cgroup {layout.CGROUP} and "
-        f"the network namespaces {layout.NAME}-*. `seamless lab down` removes them, and leaves {layout.CACHE}."
+        f"the network namespaces {layout.NAME}.*. `seamless lab down` removes them, and leaves {layout.CACHE}."
     )
     libvirt.registerErrorHandler(lambda *_: None, None)
     images.ensure_ssh_keys()

@@ -11,6 +11,7 @@ import libvirt
 from seamless.lab import layout
 from seamless.lab.images import Report, cached
 from seamless.lab.network import on_client
+from seamless.linux import procfs
 from seamless.linux.programs import ProgramFailed, run
 from seamless.linux.waiting import wait_until
 from seamless.orchestrator.agent_bundle import build_agent, install_script
@@ -18,7 +19,7 @@ from seamless.protocol.errors import SeamlessError
 
 
 def accelerator() -> str:
-    return "KVM" if os.access("/dev/kvm", os.R_OK | os.W_OK) else "software emulation"
+    return "KVM" if procfs.cpu_virtualises() and os.access("/dev/kvm", os.R_OK | os.W_OK) else "software emulation"
 
 
 def _domain_xml(vm: layout.Station, image: Path, memory_mib: int, network: str) -> str:

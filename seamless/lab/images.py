@@ -39,7 +39,7 @@ def ensure_ssh_keys() -> None:
     for key in (layout.SSH_KEY, layout.SSH_HOST_KEY):
         if not key.exists():
             key.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-            run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", layout.NAME, "-f", key)
+            run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "lab", "-f", key)
 
 
 def sink_archive(report: Report) -> Path:

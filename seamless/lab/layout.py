@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-NAME = "seamless-lab"
-CACHE = Path(os.environ.get("SEAMLESS_LAB_CACHE", f"/var/cache/{NAME}"))
+NAME = os.environ.get("SEAMLESS_LAB", "seamless-lab")  # Labs of different names can run side by side.
+CACHE = Path(os.environ.get("SEAMLESS_LAB_CACHE", "/var/cache/seamless-lab"))
 STATE = Path(f"/var/lib/{NAME}")
 RUN = Path(f"/run/{NAME}")  # The lab's services see this as their /run.
 LOGS = STATE / "logs"
@@ -20,8 +20,8 @@ LIBVIRT_URI = f"qemu+unix:///system?socket={RUN}/libvirt/libvirt-sock"
 DOCKER_HOST = f"unix://{RUN}/docker.sock"
 OVS_RUN = RUN / "openvswitch"
 
-HOST_NETNS = f"{NAME}-host"
-CLIENT_NETNS = f"{NAME}-client"
+HOST_NETNS = f"{NAME}.host"
+CLIENT_NETNS = f"{NAME}.client"
 BRIDGE = "br0"
 # libvirt wants a suffix on the cgroup that holds its VMs.
 CGROUP = f"{NAME}.partition"
@@ -54,6 +54,10 @@ VMS = tuple(Station(f"vm{number}", 10 + number) for number in range(1, MAX_VMS +
 
 def netns_path(name: str) -> Path:
     return Path("/run/netns") / name
+
+
+def netns_name(role: str) -> str:
+    return f"{NAME}.{role}"
 
 
 def environment() -> dict[str, str]:

@@ -23,7 +23,7 @@ def _cgroup_tree() -> list[Path]:
 
 
 def _namespaces() -> list[Path]:
-    return sorted(layout.netns_path("").glob(f"{layout.NAME}-*"))
+    return sorted(layout.netns_path("").glob(layout.netns_name("*")))
 
 
 def _processes() -> set[int]:

@@ -17,7 +17,7 @@ _ERROR, _DONE = 2, 3
 _NESTED = 0x8000
 _RTM_GETLINK, _RTM_GETADDR, _RTM_GETROUTE = 18, 22, 26
 _IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINKINFO, _IFLA_INFO_KIND = 1, 3, 4, 18, 1
-_IFA_ADDRESS, _IFA_LOCAL = 1, 2
+_IFA_ADDRESS, IFA_LOCAL = 1, 2
 _RTA_DST, _RTA_OIF, _RTA_GATEWAY, _RTA_PRIORITY = 1, 4, 5, 6
 _RTN_UNICAST = 1
 _NFT_GETRULE, _NFT_GETCHAIN, _NFTA_CHAIN_POLICY, _NF_DROP = 0xA07, 0xA04, 5, bytes(4)
@@ -43,7 +43,7 @@ def _ask(protocol: int, kind: int, flags: int, body: bytes) -> Iterator[bytes]:
                 data = data[(length + 3) & ~3 :]
 
 
-def _attributes(data: bytes) -> dict[int, bytes]:
+def attributes(data: bytes) -> dict[int, bytes]:
     found = {}
     while len(data) >= 4:
         length, kind = struct.unpack_from("HH", data)
@@ -64,19 +64,23 @@ def _number(value: bytes) -> int:
     return int.from_bytes(value, "little")
 
 
+def address_messages(family: int) -> Iterator[bytes]:
+    return _ask(socket.NETLINK_ROUTE, _RTM_GETADDR, _DUMP, bytes([family]) + bytes(7))
+
+
 def interfaces() -> tuple[Interface, ...]:
     addresses: dict[int, list[str]] = {}
-    for body in _ask(socket.NETLINK_ROUTE, _RTM_GETADDR, _DUMP, bytes(8)):
+    for body in address_messages(socket.AF_UNSPEC):
         family, prefix, index = struct.unpack_from("BBxxI", body)
-        found = _attributes(body[8:])
+        found = attributes(body[8:])
         if family in _IP_FAMILIES:
-            address = socket.inet_ntop(family, found.get(_IFA_LOCAL) or found[_IFA_ADDRESS])
+            address = socket.inet_ntop(family, found.get(IFA_LOCAL) or found[_IFA_ADDRESS])
             addresses.setdefault(index, []).append(f"{address}/{prefix}")
 
     routes: dict[int, list[Route]] = {}
     for body in _ask(socket.NETLINK_ROUTE, _RTM_GETROUTE, _DUMP, bytes(12)):
         family, prefix, kind = struct.unpack_from("BB5xB", body)
-        found = _attributes(body[12:])
+        found = attributes(body[12:])
         if family in _IP_FAMILIES and kind == _RTN_UNICAST and _RTA_OIF in found:
             everything = bytes(4 if family == socket.AF_INET else 16)
             destination = f"{socket.inet_ntop(family, found.get(_RTA_DST, everything))}/{prefix}"
@@ -86,8 +90,8 @@ def interfaces() -> tuple[Interface, ...]:
 
     links = []
     for body in _ask(socket.NETLINK_ROUTE, _RTM_GETLINK, _DUMP, bytes(16)):
-        index, found = _number(body[4:8]), _attributes(body[16:])
-        driver = _attributes(found.get(_IFLA_LINKINFO, b"")).get(_IFLA_INFO_KIND, b"").rstrip(b"\0")
+        index, found = _number(body[4:8]), attributes(body[16:])
+        driver = attributes(found.get(_IFLA_LINKINFO, b"")).get(_IFLA_INFO_KIND, b"").rstrip(b"\0")
         links.append(
             Interface(
                 name=os.fsdecode(found[_IFLA_IFNAME].rstrip(b"\0")),
@@ -105,7 +109,7 @@ def interfaces() -> tuple[Interface, ...]:
 def has_nftables_policy() -> bool:
     """Whether any rule exists, or any chain drops by default."""
     try:
-        chains = [_attributes(body[4:]) for body in _ask(_NETLINK_NETFILTER, _NFT_GETCHAIN, _DUMP, bytes(4))]
+        chains = [attributes(body[4:]) for body in _ask(_NETLINK_NETFILTER, _NFT_GETCHAIN, _DUMP, bytes(4))]
         drops = any(chain.get(_NFTA_CHAIN_POLICY) == _NF_DROP for chain in chains)
         return drops or any(True for _ in _ask(_NETLINK_NETFILTER, _NFT_GETRULE, _DUMP, bytes(4)))
     except OSError:  # A kernel without nftables.

@@ -32,8 +32,13 @@ def meminfo_bytes(name: str) -> int:
     return size_bytes(fields("/proc/meminfo")[name])
 
 
-def cpu_flags() -> tuple[str, ...]:
-    return tuple(fields("/proc/cpuinfo")["flags"].split())
+def cpu_flags(cpuinfo: str = "/proc/cpuinfo") -> tuple[str, ...]:
+    return tuple(fields(cpuinfo).get("flags", "").split())
+
+
+def cpu_virtualises(cpuinfo: str = "/proc/cpuinfo") -> bool:
+    """Without this there may still be a /dev/kvm, from a paravirtual module that cannot run ordinary guests."""
+    return bool({"vmx", "svm"} & set(cpu_flags(cpuinfo)))
 
 
 def pids() -> list[int]:

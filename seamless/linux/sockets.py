@@ -42,7 +42,7 @@ OPTIONS = {
     "tos": (IPPROTO_IP, socket.IP_TOS),
     "ttl": (IPPROTO_IP, socket.IP_TTL),
     "packet_info": (IPPROTO_IP, 8),
-    "receive_tos": (IPPROTO_IP, socket.IP_RECVTOS),
+    "receive_tos": (IPPROTO_IP, 13),
     "receive_ttl": (IPPROTO_IP, 12),
     "v6_only": (IPPROTO_IPV6, socket.IPV6_V6ONLY),
     "v6_packet_info": (IPPROTO_IPV6, socket.IPV6_RECVPKTINFO),

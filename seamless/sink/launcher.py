@@ -34,9 +34,10 @@ def _run_in_sink(sink_pid: int, kernel_facts: int, program: list[str]) -> int:
     namespaces = [os.open(f"/proc/{sink_pid}/ns/{name}", os.O_RDONLY) for name in ("ipc", "uts", "net", "pid", "mnt")]
     for namespace in namespaces:
         libc.syscall(libc.Call.SETNS, namespace, 0)
-    # CRIU needs a /proc that Docker has not masked, and a /run for what it finds out about the kernel.
+    # CRIU needs a /proc that Docker has not masked, and room to find out about the kernel.
     libc.unshare_mounts()
-    libc.mount("tmpfs", "/run", "tmpfs")
+    for folder in ("/run", "/tmp"):
+        libc.mount("tmpfs", folder, "tmpfs")
     cache = Path("/run/criu.kdat")
     if known := os.read(kernel_facts, 1 << 20):
         cache.write_bytes(known)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from seamless.linux import cgroups, libc, procfs, sockets
+from seamless.linux import cgroups, criu_log, libc, procfs, sockets
 from seamless.linux.programs import ProgramFailed, run
 from seamless.protocol.errors import BadMessage, SeamlessError
 from seamless.protocol.state import MappedFile, ProcessImage, Snapshot
@@ -111,14 +111,12 @@ class Restorer:
     def _run_criu(self, folder: Path, handle: int, inherited: set[int], snapshot: Snapshot, deadline: float) -> None:
         command = [
             *launcher.command(self._sink.pid, self._work_folder, snapshot.monotonic_ns, snapshot.boottime_ns),
-            *("criu", "restore", f"--images-dir=/proc/self/fd/{handle}", "--log-file=log", "--no-default-config"),
+            *("criu", "restore", f"--images-dir=/proc/self/fd/{handle}", f"--log-file={criu_log.LOG_FILE}", "--no-default-config"),
             *("--restore-detached", "--leave-stopped", "--cpu-cap=none", "--manage-cgroups=ignore"),
             *(f"--inherit-fd=fd[{descriptor}]:{inherited_name(descriptor)}" for descriptor in inherited),
         ]
         try:
             run(*command, timeout=max(deadline - time.monotonic(), 0.01), pass_fds=(handle, *inherited))
         except ProgramFailed as error:
-            log = error.output + ((folder / "log").read_text(errors="replace") if (folder / "log").exists() else "")
-            lines = [line for line in log.splitlines() if "Error" in line] or log.splitlines()[-1:]
-            detail = "".join(f": {line.strip()}" for line in lines[:2])
-            raise SeamlessError(f"criu restore {error.outcome}{detail}; `seamless doctor` checks the host") from None
+            cause = criu_log.explain(error, folder)
+            raise SeamlessError(f"criu restore {cause}; `seamless doctor` checks the host") from None

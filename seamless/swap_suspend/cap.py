@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,8 @@ from seamless.protocol.errors import Refused
 
 _MIB = 1 << 20
 _STEP_BYTES = 64 * _MIB
-_FRUITLESS_STEPS = 3
+_FRUITLESS_STEPS = 4
+_WRITEBACK_SECONDS = 0.05  # A page can be freed only once the disk has it.
 _V1_LIMIT, _V1_OOM = "memory.limit_in_bytes", "memory.oom_control"
 
 
@@ -59,6 +61,7 @@ class Cap:
             finally:
                 self.lift()
             fruitless = fruitless + 1 if self.charged_bytes() > lowest - _MIB else 0
+            time.sleep(fruitless * _WRITEBACK_SECONDS)
             lowest = min(lowest, self.charged_bytes())
 
     def _reclaim_to(self, size_bytes: int, charged_bytes: int) -> None:

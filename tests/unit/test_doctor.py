@@ -21,6 +21,7 @@ SOUND_HOST = {
     "proc/self/ns/time": "",
     "dev/net/tun": "",
     "dev/kvm": "",
+    "proc/cpuinfo": "flags\t: fpu vmx\n",
     "proc/meminfo": "MemTotal: 1 kB\nSwapTotal:      16777216 kB\n",
     "proc/sys/vm/swappiness": "60\n",
     "proc/self/mounts": f"{MOUNTS}cgroup2 /sys/fs/cgroup cgroup2 rw 0 0\n",
@@ -70,6 +71,7 @@ def complaints(root: Path, **changes: object) -> dict[str, str]:
     [
         ({}, {}),
         ({"dev/kvm": None}, {"KVM": "warning"}),
+        ({"proc/cpuinfo": "flags\t: fpu\n"}, {"KVM": "warning"}),
         ({"dev/net/tun": None}, {"tap devices": "problem"}),
         ({"proc/self/ns/time": None}, {"time namespaces": "problem"}),
         ({"proc/sys/kernel/ns_last_pid": None}, {"checkpoint/restore": "problem"}),

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from seamless.linux import procfs
 from seamless.protocol.api import Finding
 
 _OLDEST_KERNEL = (5, 10)
@@ -36,22 +37,17 @@ def check_features(root: Path) -> list[Finding]:
             Finding("time namespaces", "problem", "copies cannot keep their guest's clock", rebuild.format("TIME_NS")),
         ),
         ("dev/net/tun", Finding("tap devices", "problem", "packets cannot be held", "run `modprobe tun`")),
-        (
-            "dev/kvm",
-            Finding(
-                "KVM",
-                "warning",
-                "VMs are emulated, and park and wake slowly",
-                "turn on virtualisation in the firmware, and run `modprobe kvm_intel` or `modprobe kvm_amd`",
-            ),
-        ),
     )
-    return [
+    found = [
         Finding(lack.check, "ok", "available")
         if _opens(root / path)
         else Finding(lack.check, lack.level, f"/{path} cannot be opened, so {lack.detail}", lack.fix)
         for path, lack in features
     ]
+    if _opens(root / "dev/kvm") and procfs.cpu_virtualises(f"{root}/proc/cpuinfo"):
+        return [*found, Finding("KVM", "ok", "available")]
+    cure = "turn on virtualisation in the firmware, and run `modprobe kvm_intel` or `modprobe kvm_amd`"
+    return [*found, Finding("KVM", "warning", "it is missing, so VMs are emulated, and park and wake slowly", cure)]
 
 
 def _opens(path: Path) -> bool:

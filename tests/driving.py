@@ -1,0 +1,168 @@
+"""Drive a VM, or its stand-in, as its users and clients would."""
+
+import contextlib
+import itertools
+import os
+import re
+import select
+import socket
+import subprocess
+import time
+
+from seamless.lab import layout, network
+from seamless.linux import libc
+from seamless.linux.programs import run
+
+KEEPALIVES = ("-oServerAliveInterval=2", "-oServerAliveCountMax=3")
+_numbers = itertools.count()
+
+
+def eventually(condition, seconds=30, explain=lambda: ""):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"not within {seconds} s: {explain()}"
+        time.sleep(0.05)
+    return result
+
+
+def client_socket(address, kind=socket.SOCK_STREAM, namespace=layout.CLIENT_NETNS, protocol=0):
+    with libc.in_network(layout.netns_path(namespace)):
+        link = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, kind, protocol)
+    link.settimeout(30)
+    return link
+
+
+def on_client(*command, timeout=60, **options):
+    return run(*network.on_client(), *command, timeout=timeout, **options)
+
+
+def client_counter(name):
+    """One of the client host's TCP counters, such as TCPSynRetrans."""
+    lines = on_client("cat", "/proc/net/netstat", "/proc/net/snmp").splitlines()
+    pairs = (zip(names.split(), values.split(), strict=True) for names, values in zip(lines[::2], lines[1::2], strict=True))
+    return int(next(value for pair in pairs for each, value in pair if each == name))
+
+
+def read_until(link, end=b"\n"):
+    data = b""
+    while not data.endswith(end):
+        part = link.recv(1)
+        assert part, f"the connection ended after {data!r}"
+        data += part
+    return data
+
+
+def read_exactly(link, count):
+    data = bytearray()
+    while len(data) < count:
+        part = link.recv(count - len(data))
+        assert part, f"the connection ended after {len(data)} bytes"
+        data += part
+    return bytes(data)
+
+
+def ask(link, line):
+    link.sendall(line.encode() + b"\n")
+    return read_until(link).decode().strip()
+
+
+def probe_often(link):
+    """Have the client's kernel send keep-alive probes, and give the connection up if two go unanswered."""
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in ((socket.TCP_KEEPIDLE, 1), (socket.TCP_KEEPINTVL, 1), (socket.TCP_KEEPCNT, 2)):
+        link.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+class Login:
+    """A stock ssh client with a terminal in the guest."""
+
+    def __init__(self, target, *options):
+        command = [*network.on_client(), "ssh", "-tt", "-oBatchMode=yes", "-enone", *options, target]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        self.run("stty -echo; PS1=; bind 'set enable-bracketed-paste off'")
+
+    def type(self, text):
+        self.process.stdin.write(text.encode())
+        self.process.stdin.flush()
+
+    def expect(self, pattern, seconds=120):
+        seen, deadline = bytearray(), time.monotonic() + seconds
+        while not (match := re.search(pattern, bytes(seen[-1 << 16 :]), re.DOTALL)):
+            ready = select.select([self.process.stdout], [], [], max(0, deadline - time.monotonic()))[0]
+            data = os.read(self.process.stdout.fileno(), 1 << 20) if ready else b""
+            assert data, f"the login {'ended' if ready else 'is silent'} after {bytes(seen[-300:])!r}"
+            seen += data
+        return match, bytes(seen)
+
+    def run(self, command):
+        """What a shell command prints."""
+        mark = next(_numbers)
+        self.type(f"echo BEGIN''{mark}; {command}; echo END''{mark}\n")
+        seen = self.expect(rb"END%d\r\n" % mark)[1]
+        return seen.split(b"BEGIN%d\r\n" % mark)[1].split(b"END%d" % mark)[0].decode().replace("\r\n", "\n").strip()
+
+    def close(self):
+        self.process.kill()
+        self.process.communicate()
+
+
+class DrivenVm:
+    def __init__(self, station, api):
+        self.station, self.name, self.api = station, station.name, api
+        self.opened = contextlib.ExitStack()
+        self._wakes = 0
+        self._since = time.time()
+
+    def status(self):
+        return self.api.status(self.name)
+
+    def park(self, **options):
+        status = self.api.park(self.name, **options)
+        assert status.state == "parked", status
+        self._wakes = status.wakes
+        return status
+
+    def wake(self):
+        assert self.api.wake(self.name).state == "running"
+
+    def policy(self, **changes):
+        self.api.policy(self.name, changes)
+        self.opened.callback(lambda: self.api.policy(self.name, dict.fromkeys(changes)))
+
+    def gateway(self, name):
+        found = [each for each in self.status().gateways if each.name.startswith(name)]
+        assert found, self.status().gateways
+        return found[0]
+
+    def events(self, kind):
+        return [each.message for each in self.api.events(self.name) if each.kind == kind and each.at >= self._since]
+
+    def stays_parked(self, seconds=0):
+        time.sleep(seconds)
+        status = self.status()
+        assert (status.state, status.wakes) == ("parked", self._wakes), status.last_wake
+        assert self.is_paused()
+
+    def woke(self):
+        """The cause of the one wake since the last park."""
+        eventually(lambda: self.status().state == "running")
+        status = self.status()
+        assert status.wakes == self._wakes + 1
+        return status.last_wake.cause
+
+    def connect(self, port, address=None, kind=socket.SOCK_STREAM, prepare=None, **options):
+        address = address or self.station.ipv4
+        link = self.opened.enter_context(client_socket(address, kind, **options))
+        if prepare:
+            prepare(link)
+        link.connect((address, port))
+        return link
+
+    def login(self, *options, user="root"):
+        return self.opened.enter_context(contextlib.closing(Login(f"{user}@{self.name}", *options)))
+
+    def get(self, path="/", port=80):
+        """The whole reply to an HTTP request on a new connection."""
+        with self.connect(port) as link:
+            link.sendall(f"GET {path} HTTP/1.0\r\n\r\n".encode())
+            return b"".join(iter(lambda: link.recv(1 << 16), b"")).decode()

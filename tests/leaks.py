@@ -1,0 +1,30 @@
+"""What a park may not leave behind on the lab's host."""
+
+import docker
+
+from seamless.lab import layout
+from seamless.linux.programs import run
+from seamless.network.diversion import TAP_PREFIXES
+from tests.driving import eventually
+
+
+def leftovers(bridge_kind):
+    host = layout.on_host()
+    links = run(*host, "ip", "-brief", "link").splitlines()
+    found = [line.split()[0] for line in links if line.startswith(TAP_PREFIXES)]
+    found += run(*host, "find", "/run/seamless", "-name", "*.img").split()
+    with docker.APIClient(layout.DOCKER_HOST, version="auto") as api:
+        found += [container["Names"][0] for container in api.containers(all=True)]
+    if bridge_kind == "ovs":
+        switch = run(*host, "sh", "-c", f"ovs-ofctl dump-flows {layout.BRIDGE}; ovs-ofctl show {layout.BRIDGE}; ovs-vsctl show")
+        found += [line for line in switch.splitlines() if any(mark in line for mark in ("0x5ea31e55", "NO_FWD", *TAP_PREFIXES))]
+    else:
+        found += [line for line in run(*host, "tc", "qdisc").splitlines() if "clsact" in line]
+    return found
+
+
+def assert_nothing_left(bridge_kind, in_guests=list):
+    def everything():
+        return [*leftovers(bridge_kind), *in_guests()]
+
+    eventually(lambda: not everything(), 45, everything)
