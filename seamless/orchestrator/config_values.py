@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, ValidationError
 
 from seamless.orchestrator.quantities import parse_duration, parse_size, show_duration, show_size
-from seamless.orchestrator.settings import HOUSEKEEPING, ProbeReply
+from seamless.orchestrator.settings import BACKGROUND, HOUSEKEEPING, ProbeReply
 
 _HTTP_BODY_MAX_BYTES = 1000  # with the headers, the reply must fit one segment on any IPv6 path
 
@@ -130,11 +130,14 @@ def _listen_address(value: object) -> str:
     return f"{host}:{PORT.read(port)}"
 
 
-def _skip_pattern(value: object) -> str:
-    pattern = str(PATTERN.read(value))
-    if pattern != HOUSEKEEPING and difflib.get_close_matches(pattern, [HOUSEKEEPING], cutoff=0.9):
-        raise ValueError(f'"{pattern}" is not a set of timers; did you mean "{HOUSEKEEPING}"?')
-    return pattern
+def _pattern_or_set(shipped: str, members: str) -> Value:
+    def read(value: object) -> str:
+        pattern = str(PATTERN.read(value))
+        if pattern != shipped and (pattern[0] == "@" or difflib.get_close_matches(pattern, [shipped], cutoff=0.9)):
+            raise ValueError(f'"{pattern}" is not a set of {members}; did you mean "{shipped}"?')
+        return pattern
+
+    return Value(read)
 
 
 def _probe_reply(value: object) -> ProbeReply:
@@ -169,7 +172,8 @@ URI = Value(_matching(r"^[a-z][a-z0-9+]*://\S*$", 'a URI; write it like "qemu://
 WORD = Value(_matching(r"^\S+$", "a name; write one without spaces"))
 TEXT = Value(_text)
 PATTERN = Value(_matching(r"^.+$", 'a name or pattern; write it like "web-*"'))
-SKIP_PATTERN = Value(_skip_pattern)
+SKIP_PATTERN = _pattern_or_set(HOUSEKEEPING, "timers")
+IGNORE_PATTERN = _pattern_or_set(BACKGROUND, "processes")
 OWNER = Value(_matching(r"^@?[^\s:,@][^\s:,]*$", 'a user or group; write it like "alice" or "@developers"'))
 NETWORK = Value(_network, lambda network: str(network.network_address if network.num_addresses == 1 else network))
 HOURS = Value(_hours, lambda hours: f"{hours[0]:%H:%M}-{hours[1]:%H:%M}")

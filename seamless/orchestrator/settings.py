@@ -10,6 +10,7 @@ from seamless.protocol.api import DEFAULT_SOCKET
 KIB = 1 << 10
 MIB = 1 << 20
 HOUSEKEEPING = "@housekeeping"  # in skip_timers, stands for the patterns in idle/housekeeping.toml
+BACKGROUND = "@background"  # in ignore_processes, stands for those in idle/background.toml
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class VmSettings:
     copies: str = "auto"  # "on", "off", or "auto": on unless the VM has a non-root owner
     copy_max_bytes: int = 64 * MIB  # of one gateway's own memory
     guard_processes: tuple[str, ...] = ()  # patterns of process or unit names that are never copied
+    ignore_processes: tuple[str, ...] = (BACKGROUND,)  # those that neither keep the VM awake nor wake it
+    copy_processes: tuple[str, ...] = ()  # exceptions to both
     hold_deadline_seconds: float = 5.0  # how long the checkpoint of one gateway may hold its packets
     resident_target_bytes: int = 56 * MIB  # what the `swap` strategy trims the paused VM to
     idle_after_seconds: float | None = None
@@ -54,12 +57,14 @@ class VmSettings:
     probe_replies: tuple[ProbeReply, ...] = ()
     max_park_seconds: float | None = None
     awake_hours: tuple[tuple[time, time], ...] = ()  # in the host's time zone
+    update_window: tuple[time, time] | None = (time(2), time(5))  # within it, each VM wakes once for its updates
     busy_cpu_percent: float = 10.0  # of one core
     busy_disk_bytes_per_second: int = 64 * KIB
     ignore_ports: tuple[int, ...] = (67, 123, 547)  # DHCP, NTP and DHCPv6, in exchanges that the guest starts
     keepalive_ports: tuple[int, ...] = (22,)  # where keep-alives may have any period
     keepalive_min_interval_seconds: float = 10.0  # their shortest period on other ports
     keepalive_max_bytes: int = 128  # of one segment's payload
+    heartbeat_max_bytes: int | None = None  # the same for an editor's heartbeats on keepalive_ports
     skip_timers: tuple[str, ...] = (HOUSEKEEPING,)  # patterns of cron jobs and timers that a VM may sleep through
     wake_for: tuple[str, ...] = ()  # exceptions to skip_timers
     wake_lead_seconds: float = 15.0  # how long before due work a VM wakes

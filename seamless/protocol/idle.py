@@ -2,13 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Optional
+
+
+def first_match(patterns: Iterable[str], name: str, unit: str) -> str:
+    """The first pattern for a process's name or its unit's, or "". A service may be named without its suffix."""
+    names = [each for each in (name, unit) if each]
+    for pattern in patterns:
+        if f"{pattern}.service" == unit or any(pattern == each or fnmatchcase(each, pattern) for each in names):
+            return pattern
+    return ""
+
+
+@dataclass(frozen=True)
+class IgnoreRules:
+    """Patterns of the processes and units whose work is no use of the guest."""
+
+    patterns: tuple[str, ...] = ()
+    exceptions: tuple[str, ...] = ()
+
+    def match(self, name: str, unit: str) -> str:
+        return "" if first_match(self.exceptions, name, unit) else first_match(self.patterns, name, unit)
 
 
 @dataclass(frozen=True)
 class GetUsage:
     """Answered by `Usage`."""
+
+    ignore: IgnoreRules = IgnoreRules()
 
 
 @dataclass(frozen=True)
