@@ -1,20 +1,12 @@
 """Drive a VM, or its stand-in, as its users and clients would."""
 
 import contextlib
-import itertools
-import os
-import re
-import select
 import socket
-import subprocess
 import time
 
-from seamless.lab import layout, network
-from seamless.linux import libc
+from seamless.lab import network
+from seamless.lab.clients import Login, client_socket, http_get
 from seamless.linux.programs import run
-
-KEEPALIVES = ("-oServerAliveInterval=2", "-oServerAliveCountMax=3")
-_numbers = itertools.count()
 
 
 def eventually(condition, seconds=30, explain=lambda: ""):
@@ -25,13 +17,6 @@ def eventually(condition, seconds=30, explain=lambda: ""):
     return result
 
 
-def client_socket(address, kind=socket.SOCK_STREAM, namespace=layout.CLIENT_NETNS, protocol=0):
-    with libc.in_network(layout.netns_path(namespace)):
-        link = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, kind, protocol)
-    link.settimeout(30)
-    return link
-
-
 def on_client(*command, timeout=60, **options):
     return run(*network.on_client(), *command, timeout=timeout, **options)
 
@@ -39,7 +24,9 @@ def on_client(*command, timeout=60, **options):
 def client_counter(name):
     """One of the client host's TCP counters, such as TCPSynRetrans."""
     lines = on_client("cat", "/proc/net/netstat", "/proc/net/snmp").splitlines()
-    pairs = (zip(names.split(), values.split(), strict=True) for names, values in zip(lines[::2], lines[1::2], strict=True))
+    pairs = (
+        zip(names.split(), values.split(), strict=True) for names, values in zip(lines[::2], lines[1::2], strict=True)
+    )
     return int(next(value for pair in pairs for each, value in pair if each == name))
 
 
@@ -71,39 +58,6 @@ def probe_often(link):
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in ((socket.TCP_KEEPIDLE, 1), (socket.TCP_KEEPINTVL, 1), (socket.TCP_KEEPCNT, 2)):
         link.setsockopt(socket.IPPROTO_TCP, option, value)
-
-
-class Login:
-    """A stock ssh client with a terminal in the guest."""
-
-    def __init__(self, target, *options):
-        command = [*network.on_client(), "ssh", "-tt", "-oBatchMode=yes", "-enone", *options, target]
-        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        self.run("stty -echo; PS1=; bind 'set enable-bracketed-paste off'")
-
-    def type(self, text):
-        self.process.stdin.write(text.encode())
-        self.process.stdin.flush()
-
-    def expect(self, pattern, seconds=120):
-        seen, deadline = bytearray(), time.monotonic() + seconds
-        while not (match := re.search(pattern, bytes(seen[-1 << 16 :]), re.DOTALL)):
-            ready = select.select([self.process.stdout], [], [], max(0, deadline - time.monotonic()))[0]
-            data = os.read(self.process.stdout.fileno(), 1 << 20) if ready else b""
-            assert data, f"the login {'ended' if ready else 'is silent'} after {bytes(seen[-300:])!r}"
-            seen += data
-        return match, bytes(seen)
-
-    def run(self, command):
-        """What a shell command prints."""
-        mark = next(_numbers)
-        self.type(f"echo BEGIN''{mark}; {command}; echo END''{mark}\n")
-        seen = self.expect(rb"END%d\r\n" % mark)[1]
-        return seen.split(b"BEGIN%d\r\n" % mark)[1].split(b"END%d" % mark)[0].decode().replace("\r\n", "\n").strip()
-
-    def close(self):
-        self.process.kill()
-        self.process.communicate()
 
 
 class DrivenVm:
@@ -163,6 +117,4 @@ class DrivenVm:
 
     def get(self, path="/", port=80):
         """The whole reply to an HTTP request on a new connection."""
-        with self.connect(port) as link:
-            link.sendall(f"GET {path} HTTP/1.0\r\n\r\n".encode())
-            return b"".join(iter(lambda: link.recv(1 << 16), b"")).decode()
+        return http_get(self.station.ipv4, path, port).reply

@@ -16,8 +16,14 @@ def leftovers(bridge_kind):
     with docker.APIClient(layout.DOCKER_HOST, version="auto") as api:
         found += [container["Names"][0] for container in api.containers(all=True)]
     if bridge_kind == "ovs":
-        switch = run(*host, "sh", "-c", f"ovs-ofctl dump-flows {layout.BRIDGE}; ovs-ofctl show {layout.BRIDGE}; ovs-vsctl show")
-        found += [line for line in switch.splitlines() if any(mark in line for mark in ("0x5ea31e55", "NO_FWD", *TAP_PREFIXES))]
+        switch = run(
+            *host, "sh", "-c", f"ovs-ofctl dump-flows {layout.BRIDGE}; ovs-ofctl show {layout.BRIDGE}; ovs-vsctl show"
+        )
+        found += [
+            line
+            for line in switch.splitlines()
+            if any(mark in line for mark in ("0x5ea31e55", "NO_FWD", *TAP_PREFIXES))
+        ]
     else:
         found += [line for line in run(*host, "tc", "qdisc").splitlines() if "clsact" in line]
     return found

@@ -7,8 +7,7 @@ import time
 from pathlib import Path
 
 from seamless.guest_agent import graft, readiness, socket_table
-from seamless.guest_agent.discovery import mapped_files
-from seamless.guest_agent.dump import dump, ensure_session
+from seamless.guest_agent.dump import dump, ensure_session, mapped_files
 from seamless.guest_agent.freezer import Original
 from seamless.guest_agent.groups import Connection, Group
 from seamless.linux import procfs, sockets

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import shutil
 
 from seamless.guest_agent import socket_table
+from seamless.guest_agent.dump import mapped_files
 from seamless.guest_agent.firewall import read_firewall
+from seamless.guest_agent.self_test import copy_obstacle
 from seamless.guest_agent.usage import inhibitors
-from seamless.linux import cgroups, netlink, procfs, sockets
+from seamless.linux import netlink, procfs, sockets
 from seamless.linux.memory import areas_of
 from seamless.protocol.guest import ABANDONED_SECONDS
 from seamless.protocol.inventory import Inventory, Process, Socket
-from seamless.protocol.state import MappedFile
 
 _ELF_64_BIT = b"\x7fELF\x02"
 # Through these the kernel works on a process's memory or sockets even while it is frozen.
@@ -35,17 +35,9 @@ def discover() -> Inventory:
         tuple(processes),
         read_firewall(),
         procfs.cpu_flags(),
-        _guest_obstacle(),
+        copy_obstacle(),
         inhibitors(),
     )
-
-
-def _guest_obstacle() -> str:
-    if not shutil.which("criu"):
-        return "criu is not installed in the guest; install its criu package"
-    if cgroups.UNIFIED not in cgroups.hierarchies():
-        return "the guest has no cgroup v2 freezer; boot it with systemd.unified_cgroup_hierarchy=1"
-    return ""
 
 
 def _with_holders(found: Socket, holders: dict[int, int]) -> Socket:
@@ -87,18 +79,3 @@ def _process_obstacle(pid: int, status: dict[str, str]) -> str:
         if name == "WATCHDOG_USEC" and value.isdigit() and 0 < int(value) <= 2 * ABANDONED_SECONDS * 10**6:
             return f"its systemd watchdog of {int(value) / 10**6:g} s could fire while it is frozen"
     return ""
-
-
-def mapped_files(pid: int) -> tuple[MappedFile, ...]:
-    """Read through map_files, so that deleted files and those of other mount namespaces can be sent too."""
-    by_file: dict[tuple[str, int], list[tuple[int, int]]] = {}
-    for area in areas_of(pid):
-        if area.inode and not area.shared:
-            by_file.setdefault((area.device, area.inode), []).append((area.start, area.end))
-    files = []
-    for spans in by_file.values():
-        source = f"/proc/{pid}/map_files/{spans[0][0]:x}-{spans[0][1]:x}"
-        facts = os.stat(source)
-        key = f"{facts.st_dev:x}-{facts.st_ino:x}-{facts.st_size:x}-{facts.st_mtime_ns:x}-{facts.st_ctime_ns:x}"
-        files.append(MappedFile(key, facts.st_size, source, tuple(start for start, _ in spans)))
-    return tuple(files)

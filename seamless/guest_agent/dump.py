@@ -13,7 +13,7 @@ from pathlib import Path
 
 from seamless.guest_agent.freezer import Original
 from seamless.linux import criu_log, libc, procfs, ptrace
-from seamless.linux.memory import ProcessMemory, parse_area
+from seamless.linux.memory import ProcessMemory, areas_of, parse_area
 from seamless.linux.programs import ProgramFailed, run
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.state import MappedFile, ReplayedCall
@@ -23,13 +23,32 @@ _SMAPS_HEADING = re.compile(r"^(?=[0-9a-f]+-[0-9a-f]+ )", re.MULTILINE)
 _ENVIRONMENT = {"CRIU_FAULT": "129", "PATH": os.environ.get("PATH", os.defpath)}
 
 
+def mapped_files(pid: int) -> tuple[MappedFile, ...]:
+    """Read through map_files, so that deleted files and those of other mount namespaces can be sent too."""
+    by_file: dict[tuple[str, int], list[tuple[int, int]]] = {}
+    for area in areas_of(pid):
+        if area.inode and not area.shared:
+            by_file.setdefault((area.device, area.inode), []).append((area.start, area.end))
+    files = []
+    for spans in by_file.values():
+        source = f"/proc/{pid}/map_files/{spans[0][0]:x}-{spans[0][1]:x}"
+        facts = os.stat(source)
+        key = f"{facts.st_dev:x}-{facts.st_ino:x}-{facts.st_size:x}-{facts.st_mtime_ns:x}-{facts.st_ctime_ns:x}"
+        files.append(MappedFile(key, facts.st_size, source, tuple(start for start, _ in spans)))
+    return tuple(files)
+
+
 def dump(original: Original, files: tuple[MappedFile, ...], folder: Path, timeout_seconds: float) -> None:
     pid = original.pid
     (folder / "nothing").mkdir(parents=True)
     entries = [entry for entry in _SMAPS_HEADING.split(procfs.text(f"/proc/{pid}/smaps")) if entry]
     private = [entry for entry in entries if not parse_area(entry.partition("\n")[0]).shared]
     (folder / "smaps").write_bytes(os.fsencode("".join(private)))
-    masks = {"fd": f"{folder}/nothing", "ns": "/proc/self/ns", "smaps": f"{folder}/smaps"}
+    (folder / "ns").mkdir()
+    # Seeing a cgroup namespace, CRIU would have the process itself open /proc, which one in a chroot cannot.
+    for name in set(os.listdir("/proc/self/ns")) - {"cgroup"}:
+        (folder / "ns" / name).symlink_to(f"/proc/self/ns/{name}")
+    masks = {"fd": f"{folder}/nothing", "ns": f"{folder}/ns", "smaps": f"{folder}/smaps"}
     masks.update({f"task/{tid}/children": os.devnull for tid in procfs.threads(pid)})
 
     def enter_view() -> None:

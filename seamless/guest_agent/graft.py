@@ -122,10 +122,14 @@ def finish() -> None:
     for group in groups.every_group():
         if not group.reached("thawed"):
             rescue(group)
-        for original in group.originals:
-            if group.scratch and original.is_alive():
-                os.kill(original.pid, signal.SIGKILL)
-                with contextlib.suppress(ChildProcessError):
-                    os.waitpid(original.pid, 0)
-            original.release()
-        group.forget()
+        clear(group)
+
+
+def clear(group: Group) -> None:
+    for original in group.originals:
+        if group.scratch and original.is_alive():
+            os.kill(original.pid, signal.SIGKILL)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(original.pid, 0)
+        original.release()
+    group.forget()

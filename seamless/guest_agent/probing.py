@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import socket
 import time
 from collections.abc import Collection
 
@@ -16,8 +15,8 @@ from seamless.guest_agent import socket_table
 from seamless.linux import procfs, sockets
 
 _AT_ONCE = 200
-_MOST = 5000
-_KEEPALIVE_OPTIONS = (sockets.OPTIONS["keep_idle"], sockets.OPTIONS["keepalive"])
+_MOST = 2000
+_KEEPALIVE_OPTIONS = (sockets.OPTIONS["keepalive"], sockets.OPTIONS["keep_idle"])
 
 
 def probe_peers(except_inodes: Collection[int]) -> None:
@@ -34,13 +33,13 @@ def probe_peers(except_inodes: Collection[int]) -> None:
     holders = socket_table.holders() if inodes else {}
     for first in range(0, len(inodes), _AT_ONCE):
         with contextlib.ExitStack() as restore:
+            least_quiet_seconds = 1.0
             for inode in inodes[first : first + _AT_ONCE]:
                 with contextlib.suppress(OSError, KeyError):  # Closed meanwhile.
-                    _probe_now(restore.enter_context(sockets.borrow(*min(holders[inode].items()))), restore)
-            time.sleep(0.03)  # The keep-alive timer fires at the next tick.
-
-
-def _probe_now(link: socket.socket, restore: contextlib.ExitStack) -> None:
-    for level, option in reversed(_KEEPALIVE_OPTIONS):
-        restore.callback(link.setsockopt, level, option, link.getsockopt(level, option))
-        link.setsockopt(level, option, 1)
+                    link = restore.enter_context(sockets.borrow(*min(holders[inode].items())))
+                    least_quiet_seconds = min(least_quiet_seconds, sockets.quiet_seconds(link))
+                    for level, option in _KEEPALIVE_OPTIONS:
+                        restore.callback(link.setsockopt, level, option, link.getsockopt(level, option))
+                        link.setsockopt(level, option, 1)
+            # A probe leaves after one quiet second, and the kernel's timers may run an eighth late.
+            time.sleep((1 - least_quiet_seconds) * 1.15 + 0.03)

@@ -67,7 +67,3 @@ def _readable(pid: int, descriptor: int) -> bool:
         finally:
             os.close(borrowed)
     return False
-
-
-def is_sleeping(pid: int) -> bool:
-    return procfs.fields(f"/proc/{pid}/status")["State"].startswith("S")

@@ -9,13 +9,12 @@ import socket
 import sys
 from collections.abc import Iterable, Iterator
 
-from seamless.guest_agent import readiness
+from seamless.guest_agent import scratch
 from seamless.guest_agent.freezer import Original
 from seamless.guest_agent.groups import Connection, Group
 from seamless.linux import ptrace, sockets
 from seamless.linux.libc import PAGE_BYTES
 from seamless.linux.memory import PRIVATE, ProcessMemory, page_runs
-from seamless.linux.waiting import wait_until
 from seamless.protocol.state import Delta, ProcessDelta, SocketDelta
 
 _TOUCHED_PAGES = 2048
@@ -23,7 +22,7 @@ _TOUCHED_PAGES = 2048
 
 @contextlib.contextmanager
 def _loopback_connection() -> Iterator[tuple[socket.socket, socket.socket]]:
-    with socket.create_server(("127.0.0.1", 0)) as listener, select.epoll() as poll:
+    with scratch.network(), socket.create_server(("127.0.0.1", 0)) as listener, select.epoll() as poll:
         poll.register(listener, select.EPOLLIN)
         with socket.create_connection(listener.getsockname(), timeout=5) as client:
             poll.poll(5)
@@ -34,14 +33,12 @@ def _loopback_connection() -> Iterator[tuple[socket.socket, socket.socket]]:
 def freeze_scratch_process(token: str) -> Delta:
     """Returns a delta that changes nothing, and takes the whole way of a real one."""
     with _loopback_connection() as (client, server):
-        descriptors = [(os.POSIX_SPAWN_DUP2, end.fileno(), number) for number, end in enumerate((server, client))]
-        pid = os.posix_spawnp("sleep", ["sleep", "3600"], os.environ, file_actions=descriptors)
+        pid = scratch.spawn([server.fileno(), client.fileno()])
         original, state = Original.of(pid), sockets.read_socket(server)
         connection = Connection(state.inode, pid, 0, state.local, sockets.endpoint(client.getsockname()))
         group = Group(token, (original,), (connection,), scratch=True)
         group.save()
     original.enclose()
-    wait_until(lambda: readiness.is_sleeping(pid), 2)
     original.freeze()
     group.mark("handed-over")
     ptrace.seize_stopped(pid, 0)

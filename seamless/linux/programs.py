@@ -25,7 +25,7 @@ def run(*command: str | os.PathLike[str], timeout: float = 30, stdin: bytes = b"
     try:
         done = subprocess.run(words, input=stdin, capture_output=True, timeout=timeout, check=False, **options)
     except subprocess.TimeoutExpired:
-        raise ProgramFailed(words, f"did not finish within {timeout:g} s") from None
+        raise ProgramFailed(words, f"did not finish within {timeout:.3g} s") from None
     except (OSError, subprocess.SubprocessError) as error:
         raise ProgramFailed(words, f"could not start ({error})") from None
     if done.returncode:

@@ -27,6 +27,7 @@ _RECEIVE_QUEUE, _SEND_QUEUE = 1, 2
 _OPTION_MSS, _OPTION_WINDOW_SCALE, _OPTION_SACK, _OPTION_TIMESTAMP = 2, 3, 4, 8
 _HAS_TIMESTAMPS, _HAS_SACK, _HAS_WINDOW_SCALE, _HAS_MICROSECOND_TIMESTAMPS = 1, 2, 4, 64
 _SEGMENT_COUNTS = struct.Struct("136xII")  # tcpi_segs_out and tcpi_segs_in
+_LAST_RECEIVED = struct.Struct("52xII")  # tcpi_last_data_recv and tcpi_last_ack_recv
 _SO_SNDBUFFORCE, _SO_RCVBUFFORCE, _SO_BUF_LOCK = 32, 33, 72
 _SIOCOUTQNSD = 0x894B
 
@@ -69,6 +70,11 @@ def is_established(link: socket.socket) -> bool:
 
 def segment_counts(link: socket.socket) -> tuple[int, ...]:
     return _SEGMENT_COUNTS.unpack(link.getsockopt(IPPROTO_TCP, socket.TCP_INFO, _SEGMENT_COUNTS.size))
+
+
+def quiet_seconds(link: socket.socket) -> float:
+    """Since the peer last sent data or acknowledged any, which is what the keep-alive timer counts from."""
+    return int(min(_LAST_RECEIVED.unpack(link.getsockopt(IPPROTO_TCP, socket.TCP_INFO, _LAST_RECEIVED.size)))) / 1000
 
 
 def obstacle(link: socket.socket) -> str:

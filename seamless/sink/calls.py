@@ -10,8 +10,9 @@ from seamless.linux import libc
 from seamless.linux.sockets import OPTIONS
 from seamless.protocol.state import ReplayedCall
 
-# python-ptrace's table ends before these.
-NAMES: dict[int, str] = {**SYSCALL_NAMES, 435: "clone3", 437: "openat2", 441: "epoll_pwait2"}
+_FIRST_X32_CALL = 512  # python-ptrace's table has these too, under the same names.
+NAMES: dict[int, str] = {number: name for number, name in SYSCALL_NAMES.items() if number < _FIRST_X32_CALL}
+NAMES.update({435: "clone3", 437: "openat2", 441: "epoll_pwait2"})
 NUMBERS = {name: number for number, name in NAMES.items()}
 
 # These leave nothing but memory, registers and the signal mask, and the seccomp filter lets them through.

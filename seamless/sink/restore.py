@@ -111,7 +111,13 @@ class Restorer:
     def _run_criu(self, folder: Path, handle: int, inherited: set[int], snapshot: Snapshot, deadline: float) -> None:
         command = [
             *launcher.command(self._sink.pid, self._work_folder, snapshot.monotonic_ns, snapshot.boottime_ns),
-            *("criu", "restore", f"--images-dir=/proc/self/fd/{handle}", f"--log-file={criu_log.LOG_FILE}", "--no-default-config"),
+            *(
+                "criu",
+                "restore",
+                f"--images-dir=/proc/self/fd/{handle}",
+                f"--log-file={criu_log.LOG_FILE}",
+                "--no-default-config",
+            ),
             *("--restore-detached", "--leave-stopped", "--cpu-cap=none", "--manage-cgroups=ignore"),
             *(f"--inherit-fd=fd[{descriptor}]:{inherited_name(descriptor)}" for descriptor in inherited),
         ]

@@ -38,6 +38,14 @@ class StandIn(DrivenVm):
             (self.freezer.parent / "cgroup.subtree_control").write_text("+memory")
         (self.folder / "shared").mkdir(parents=True)
         (self.folder / "shared/agent").write_bytes(build_agent())
+        run(
+            "cc",
+            "-shared",
+            "-fPIC",
+            "-o",
+            self.folder / "shared/own_limits.so",
+            Path(__file__).with_name("own_limits.c"),
+        )
         run("ip", "netns", "add", self.namespace)
         run("ip", "-n", self.namespace, "link", "set", "lo", "up")
 

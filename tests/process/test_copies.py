@@ -6,7 +6,9 @@ import time
 import pytest
 
 from seamless.lab import layout
-from tests.driving import ask, client_socket, eventually, probe_often, read_until
+from seamless.lab.clients import client_socket
+from seamless.linux import procfs
+from tests.driving import ask, eventually, probe_often, read_until
 
 
 def parked_with_copy(vm, *arguments, address=None):
@@ -131,8 +133,6 @@ def test_threads_in_timed_futex_waits_spin_neither_in_the_sink_nor_at_home(vm):
 
 
 def _sink_cpu_ticks():
-    from seamless.linux import procfs
-
     total = 0
     for pid in procfs.pids():
         try:

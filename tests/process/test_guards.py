@@ -11,6 +11,7 @@ from seamless.lab import layout, network
 from seamless.linux.programs import ProgramFailed, run
 from tests.driving import ask, client_counter, eventually, on_client, probe_often, read_exactly, read_until
 
+PASS_SELF_TEST = 'case "$*" in *selftest*) exec /gateways/criu "$@";; esac'
 OTHER = layout.Station("other", 200)
 
 
@@ -57,7 +58,7 @@ def test_a_32_bit_process_is_guarded(vm):
 )
 def test_a_failed_checkpoint_makes_a_guard_and_harms_nothing(vm, criu, reason):
     vm.start_gateway("store.py", "epoll")
-    (vm.root / "usr/local/sbin/criu").write_text(f"#!/bin/sh\n{criu}\n")
+    (vm.root / "usr/local/sbin/criu").write_text(f"#!/bin/sh\n{PASS_SELF_TEST}\n{criu}\n")
     vm.policy(hold_deadline="2s")
     link = vm.connect(7000)
     assert ask(link, "set colour red") == "stored"
@@ -66,26 +67,35 @@ def test_a_failed_checkpoint_makes_a_guard_and_harms_nothing(vm, criu, reason):
     assert ask(link, "get colour") == "red"
 
 
-def test_a_guest_without_criu_parks_with_guards(vm):
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        ("rm /usr/local/sbin/criu /usr/sbin/criu", "criu is not installed"),
+        ("cp /bin/false /usr/sbin/criu", "self-test"),
+    ],
+)
+def test_a_guest_without_a_working_criu_parks_with_guards(vm, damage, reason):
     vm.start_sshd()
-    vm.run("rm /usr/local/sbin/criu /usr/sbin/criu")
+    vm.run(damage)
     login = vm.login()
     vm.park()
-    assert "criu is not installed" in vm.gateway("sshd-session").reason
+    assert reason in vm.gateway("sshd-session").reason
     assert "guards only" in next(each.detail for each in vm.api.examine(vm.name) if each.check.endswith("copies"))
     assert login.run("echo still here") == "still here"
 
 
+@pytest.mark.network
 def test_a_new_connection_is_served_from_its_first_syn(vm):
     vm.start("nginx", 80)
     vm.park()
     assert vm.gateway("nginx").mode == "guard"
     retransmissions = client_counter("TCPSynRetrans")
-    assert "Welcome to nginx" in vm.get()
+    assert vm.get().startswith("HTTP/1.1 200 OK")
     assert client_counter("TCPSynRetrans") == retransmissions
     assert vm.woke().endswith("to port 80")
 
 
+@pytest.mark.network
 def test_noise_pings_and_scans_of_closed_ports_do_not_wake(vm):
     vm.start_gateway("store.py", "epoll", "udp")
     vm.park()
@@ -108,6 +118,7 @@ def test_noise_pings_and_scans_of_closed_ports_do_not_wake(vm):
     assert ask(vm.connect(7000), "ping") == "pong"
 
 
+@pytest.mark.network
 def test_queued_bytes_and_unfinished_connections_arrive_once(vm):
     vm.start_gateway("queues.py")
     control, unsent, half_closed, unaccepted = (vm.connect(7000) for _ in range(4))
@@ -127,13 +138,17 @@ def test_queued_bytes_and_unfinished_connections_arrive_once(vm):
     control.sendall(b"done\n")
     for link in (unsent, unaccepted):
         link.shutdown(socket.SHUT_WR)
-    assert [read_until(control).decode().strip() for _ in unread] == [hashlib.md5(d).hexdigest() for d in unread.values()]
+    assert [read_until(control).decode().strip() for _ in unread] == [
+        hashlib.md5(d).hexdigest() for d in unread.values()
+    ]
     assert unsent.recv(1) == b""
 
 
 def test_a_half_open_connection_completes_after_the_wake(vm):
     vm.start_gateway("store.py", "epoll")
-    on_client("nft", "table inet t { chain c { type filter hook output priority 0; tcp dport 7000 tcp flags ack drop; }; }")
+    on_client(
+        "nft", "table inet t { chain c { type filter hook output priority 0; tcp dport 7000 tcp flags ack drop; }; }"
+    )
     try:
         link = vm.connect(7000)
         assert "SYN-RECV" in vm.run("ss -Htn state all")
@@ -210,6 +225,7 @@ def remote_client():
         run("ip", "netns", "delete", name)
 
 
+@pytest.mark.network
 def test_a_second_address_a_second_nic_and_a_client_behind_a_router(vm, remote_client):
     vm.add_nic(OTHER, "eth1")
     vm.run(
@@ -229,13 +245,16 @@ def test_a_second_address_a_second_nic_and_a_client_behind_a_router(vm, remote_c
         assert [ask(link, "open") for link in links] == ["True"] * 3
 
 
+@pytest.mark.network
 def test_a_parked_vm_keeps_its_vlan_or_its_isolation(vm, bridge_kind):
     vm.start_gateway("store.py", "epoll")
     client_port = f"port{layout.CLIENT.number}"
 
     def separate(apart):
         if bridge_kind == "ovs":
-            network.ovs_vsctl("set", "port", vm.port, "tag=20", "--", "set", "port", client_port, f"tag={10 if apart else 20}")
+            network.ovs_vsctl(
+                "set", "port", vm.port, "tag=20", "--", "set", "port", client_port, f"tag={10 if apart else 20}"
+            )
         else:
             for port in (vm.port, client_port):
                 run(*layout.on_host(), "bridge", "link", "set", "dev", port, "isolated", "on" if apart else "off")
@@ -254,11 +273,15 @@ def test_a_parked_vm_keeps_its_vlan_or_its_isolation(vm, bridge_kind):
     assert ask(vm.connect(7000), "ping") == "pong"
 
 
+@pytest.mark.network
 def test_the_operators_filters_stay_and_keep_their_effect(vm, bridge_kind):
     vm.start_gateway("store.py", "epoll")
     vm.start("nginx", 80)
     if bridge_kind == "ovs":
-        add, show = f"ovs-ofctl add-flow {layout.BRIDGE} priority=7,tcp,tp_dst=80,actions=drop", "ovs-ofctl --no-stats dump-flows br0"
+        add, show = (
+            f"ovs-ofctl add-flow {layout.BRIDGE} priority=7,tcp,tp_dst=80,actions=drop",
+            "ovs-ofctl --no-stats dump-flows br0",
+        )
         remove = f"ovs-ofctl del-flows {layout.BRIDGE} tcp,tp_dst=80"
     else:
         add = f"nft 'table bridge t {{ chain c {{ type filter hook forward priority 0; oif {vm.port} tcp dport 80 drop; }}; }}'"

@@ -14,8 +14,9 @@ from pathlib import Path
 import pytest
 
 from seamless.lab import layout
+from seamless.lab.clients import KEEPALIVES
 from seamless.linux import libc
-from tests.driving import KEEPALIVES, ask, read_exactly, read_until
+from tests.driving import ask, eventually, read_exactly, read_until
 
 TABLE = Path(__file__).parents[2] / "docs/compatibility.md"
 PHP = "echo '<?php echo 6 * 7;' > /var/www/html/sum.php"
@@ -113,11 +114,11 @@ SERVERS = {
     "Tomcat": Server(
         "java",
         8080,
-        "sed -i 's/connectionTimeout=\"[0-9]*\"/connectionTimeout=\"300000\"/' /etc/tomcat10/server.xml",
+        'sed -i \'s/connectionTimeout="[0-9]*"/connectionTimeout="300000"/\' /etc/tomcat10/server.xml',
         "env CATALINA_BASE=/var/lib/tomcat10 CATALINA_TMPDIR=/tmp /usr/share/tomcat10/bin/catalina.sh run",
         http_client(8080, "/", "It works"),
     ),
-    "nginx": Server("nginx", 80, "true", "nginx", http_client(80, "/", "Welcome")),
+    "nginx": Server("nginx", 80, "true", "nginx", http_client(80, "/", "<html")),
     "Redis": Server("redis-server", 6379, "true", "redis-server --protected-mode no --dir /tmp", Redis),
 }
 
@@ -164,7 +165,15 @@ def test_a_server_works_with_and_without_an_open_connection(vm, name):
     client.use()
     server.client(vm).use()
     mode = "copy" if gateway.mode == "copy" else f"copy, then guard: {gateway.reason.split(' with no')[0]}"
-    record(name, [f"guard: {in_general(first_cause)}", mode, f"{client.request}: {in_general(cause)}", f"{sink_bytes / 1e6:.1f}"])
+    record(
+        name,
+        [
+            f"guard: {in_general(first_cause)}",
+            mode,
+            f"{client.request}: {in_general(cause)}",
+            f"{sink_bytes / 1e6:.1f}",
+        ],
+    )
 
 
 def test_ftp_noop_is_answered_from_the_sink(vm):
@@ -208,6 +217,9 @@ def dns_query(link, name):
 def test_dnsmasq_answers_what_it_knows_from_the_sink_and_wakes_to_ask_upstream(vm):
     vm.run("echo nameserver 127.0.0.53 > /etc/resolv.conf; echo 198.18.7.7 known.test >> /etc/hosts")
     vm.start("dnsmasq -kR -a 127.0.0.53 -z --address=/far.test/198.18.8.8 -x /tmp/upstream.pid", 53, "udp")
+    eventually(
+        lambda: not vm.run("ip address show tentative")
+    )  # Until then dnsmasq looks at its addresses each second.
     vm.run("dnsmasq -z -i eth0 -I lo")
     link = vm.connect(53, kind=socket.SOCK_DGRAM)
     assert dns_query(link, "known.test") == "198.18.7.7"

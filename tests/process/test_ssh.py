@@ -2,12 +2,14 @@
 
 import pytest
 
-from tests.driving import KEEPALIVES, eventually, on_client
+from seamless.lab.clients import KEEPALIVES, client_bytes_received
+from tests.driving import eventually, on_client
 
 WHO = "echo $$ $KEPT $(tty)"
 OFTEN = ("-oServerAliveInterval=1", "-oServerAliveCountMax=3")
 
 
+@pytest.mark.network
 def test_a_login_is_kept_alive_and_a_keystroke_wakes_the_same_shell(vm):
     vm.start_sshd()
     login = vm.login(*OFTEN)
@@ -28,15 +30,10 @@ def test_keepalives_are_answered_for_several_logins(vm, ends):
     before = [login.run(WHO) for login in logins]
     copies = [gateway for gateway in vm.park().gateways if gateway.mode == "copy"]
     assert len(copies) == 3
-    received = _bytes_received_by_clients()
+    received = client_bytes_received(22)
     vm.stays_parked(5)
-    assert all(now > then for now, then in zip(_bytes_received_by_clients(), received, strict=True))
+    assert all(now > then for now, then in zip(client_bytes_received(22), received, strict=True))
     assert [login.run(WHO) for login in logins] == before
-
-
-def _bytes_received_by_clients():
-    listing = on_client("ss", "-HOti", "state", "established", "dport = :22").splitlines()
-    return [int(line.split("bytes_received:")[1].split()[0]) for line in sorted(listing, key=lambda line: line.split()[2])]
 
 
 @pytest.mark.parametrize("wrapper", ["{}", "TERM=xterm tmux new '{}'"])

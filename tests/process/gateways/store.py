@@ -1,6 +1,6 @@
 """An in-memory server with one line for each command, on a choice of event loops.
 
-usage: store.py LOOP [FEATURE...]. Each feature sets up one kind of state before the server starts.
+usage: store.py LOOP [FEATURE...] [port=PORT]. Each feature sets up one kind of state before the server starts.
 """
 
 import ctypes
@@ -16,10 +16,10 @@ import sys
 import threading
 import time
 
-PORT = 7000
 libc = ctypes.CDLL(None, use_errno=True)
 libc.shmat.restype = ctypes.c_void_p
-loop, *features = sys.argv[1:]
+PORT = next((int(word[5:]) for word in sys.argv if word.startswith("port=")), 7000)
+loop, *features = (word for word in sys.argv[1:] if not word.startswith("port="))
 values, kept, numbers = {}, {}, {}
 
 
@@ -64,9 +64,25 @@ def feature_chore():
     threading.Thread(target=chore, daemon=True).start()
 
 
+def feature_watchdog():
+    def feed():
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+            while manager.sendto(b"WATCHDOG=1", os.environ["NOTIFY_SOCKET"]):
+                time.sleep(1)
+
+    threading.Thread(target=feed, daemon=True).start()
+
+
 def feature_seccomp():
     """A filter that kills the process for mmap with MAP_FIXED, which only a replay uses."""
-    steps = [(0x20, 0, 0, 0), (0x15, 0, 3, 9), (0x20, 0, 0, 40), (0x45, 0, 1, 0x10), (6, 0, 0, 1 << 31), (6, 0, 0, 0x7FFF0000)]
+    steps = [
+        (0x20, 0, 0, 0),
+        (0x15, 0, 3, 9),
+        (0x20, 0, 0, 40),
+        (0x45, 0, 1, 0x10),
+        (6, 0, 0, 1 << 31),
+        (6, 0, 0, 0x7FFF0000),
+    ]
     program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     libc.prctl(38, 1, 0, 0, 0)
     assert libc.prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(program))) == 0
@@ -151,7 +167,10 @@ COMMANDS = {
 
 def serve(link):
     """False when the connection has ended."""
-    data = link.recv(4096)
+    try:
+        data = link.recv(4096)
+    except ConnectionError:
+        return False
     *lines, connections[link] = (connections[link] + data).split(b"\n")
     for line in lines:
         name, _, text = line.decode().partition(" ")

@@ -1,0 +1,197 @@
+"""Whatever fails, the VM ends up serving and nothing is left behind. The `vm` fixture checks the second part."""
+
+import contextlib
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import docker
+import pytest
+
+from seamless.client import Refused, RolledBack, SeamlessError, UnknownVm
+from seamless.lab import layout
+from seamless.linux import procfs
+from seamless.linux.programs import run
+from tests.driving import ask, eventually
+from tests.leaks import assert_nothing_left, leftovers
+from tests.process.points import PARK_POINTS, WAKE_POINTS
+from tests.process.traffic import NumberedTraffic
+
+OFTEN = ("-oServerAliveInterval=1", "-oServerAliveCountMax=15")
+
+
+def cycle_through_fault(host, vm, point, action):
+    host.arm(point, action)
+    for request in (vm.api.park, vm.api.wake):
+        with contextlib.suppress(SeamlessError):
+            request(vm.name)
+    eventually(lambda: host.fired(point))
+    if action == "kill":
+        host.process.wait(10)
+        host.start()
+    vm.wake()
+
+
+@pytest.mark.parametrize("action", ["fail", "kill"])
+def test_a_fault_at_any_point_loses_no_connection(host, vm, bridge_kind, action):
+    vm.start_gateway("store.py", "epoll", "udp")
+    traffic = NumberedTraffic(vm, seed=4, mean_gap_seconds=0.1)
+    # A failed export is the loss of the copies, which has a test of its own.
+    for point in [each for each in PARK_POINTS + WAKE_POINTS if (each, action) != ("wake.export", "fail")]:
+        cycle_through_fault(host, vm, point, action)
+        assert not vm.is_paused(), point
+        assert_nothing_left(bridge_kind, vm.frozen_cgroups)
+    traffic.check(datagrams_may_be_lost=action == "kill")
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("ending", ["stop", "kill"])
+def test_a_vm_stays_parked_across_a_restart_of_the_daemon(host, vm, ending):
+    vm.start_sshd()
+    login = vm.login(*OFTEN)
+    shell = login.run("echo $$")
+    vm.park()
+    getattr(host, ending)()
+    host.start()
+    vm.stays_parked(3)
+    assert login.run("echo $$") == shell
+    vm.woke()
+
+
+def _tracer():
+    return next(pid for pid in procfs.pids() if _is_tracer(pid))
+
+
+def _is_tracer(pid):
+    with contextlib.suppress(OSError):
+        ours = os.readlink(f"/proc/{pid}/ns/net") == f"net:[{layout.netns_path(layout.HOST_NETNS).stat().st_ino}]"
+        return ours and "process-tier/tracer.sock" in procfs.text(f"/proc/{pid}/cmdline")
+
+
+def _sink():
+    with docker.APIClient(layout.DOCKER_HOST, version="auto") as api:
+        (container,) = api.containers()
+        return api.inspect_container(container)["State"]["Pid"]
+
+
+@pytest.mark.parametrize("victim", [_tracer, _sink])
+def test_when_the_copies_die_only_connections_that_moved_are_reset(vm, victim):
+    vm.start_gateway("store.py", "epoll")
+    moved, still = vm.connect(7000), vm.connect(7000)
+    assert ask(still, "set colour white") == "stored"
+    vm.park()
+    assert ask(moved, "set colour black") == "stored"
+    os.kill(victim(), signal.SIGKILL)
+    vm.woke()
+    with pytest.raises(ConnectionResetError):
+        moved.recv(1)
+    assert len(vm.events("connections_lost")) == 1
+    assert ask(still, "get colour") == "white"  # The write that the copy acknowledged is gone.
+
+
+def test_when_dockerd_dies_the_vm_wakes_with_its_connections(vm):
+    vm.start_gateway("store.py", "epoll")
+    link = vm.connect(7000)
+    vm.park()
+    assert ask(link, "set colour grey") == "stored"
+    supervisor = int(layout.SUPERVISOR_PID.read_text())
+    os.kill(supervisor, signal.SIGSTOP)  # It would start dockerd again at once.
+    try:
+        os.kill(layout.service_pid("dockerd"), signal.SIGKILL)
+        assert vm.woke() == "dockerd ended"
+        assert ask(link, "get colour") == "grey"
+    finally:
+        os.kill(supervisor, signal.SIGCONT)
+    eventually(lambda: vm.api.examine(vm.name)[0].level == "ok", 60)
+
+
+def test_an_agent_that_was_killed_while_its_gateways_were_frozen_grafts_them(vm):
+    vm.start_gateway("store.py", "epoll")
+    link = vm.connect(7000)
+    vm.park()
+    assert ask(link, "set colour pink") == "stored"
+    agent = (vm.root / "run/agent.pid").read_text()
+    run("nsenter", f"--target={vm.pid}", "--pid", "sh", "-c", f"kill -9 {agent}")
+    vm.wake()
+    assert ask(link, "get colour") == "pink"
+
+
+def test_a_hung_agent_is_refused_before_anything_changes(vm):
+    vm.run("kill -STOP $(cat /run/agent.pid)")
+    with pytest.raises(Refused, match="its agent does not answer; run `systemctl start seamless-agent`"):
+        vm.park()
+    vm.run("kill -CONT $(cat /run/agent.pid)")
+    vm.park()
+
+
+def test_an_unknown_vm_is_named_and_repeats_are_harmless(vm):
+    with pytest.raises(UnknownVm, match="no VM named 'nonesuch'"):
+        vm.api.park("nonesuch")
+    vm.wake()
+    assert vm.park().parked_at == vm.park().parked_at
+    vm.wake()
+    vm.wake()
+    vm.woke()
+
+
+def test_a_dry_run_changes_nothing(vm, bridge_kind):
+    vm.start_gateway("store.py", "epoll")
+    vm.connect(7000)
+    status = vm.api.park(vm.name, dry_run=True)
+    assert (status.state, [gateway.mode for gateway in status.gateways]) == ("running", ["copy"])
+    assert (leftovers(bridge_kind), vm.frozen_cgroups()) == ([], [])
+
+
+def test_a_failed_restore_makes_a_guard_and_the_client_hears_nothing(host, vm):
+    vm.start_gateway("store.py", "epoll")
+    link = vm.connect(7000)
+    vm.park()
+    vm.wake()
+    cached = list((host.journal.parent / "files/by-hash").iterdir())
+    for path in cached:  # CRIU fails at its very end, when it sets the copy's program.
+        path.chmod(0o400)
+    try:
+        vm.park()
+    finally:
+        for path in cached:
+            path.chmod(0o500)
+    assert "criu restore ended with status 1" in vm.gateway("python3").reason
+    assert ask(link, "n 0") == "0"
+
+
+def test_a_damaged_journal_wakes_the_vm(host, vm):
+    vm.start("nginx", 80)
+    vm.park()
+    host.kill()
+    for path in host.journal.parent.glob("journal.db*"):
+        path.write_bytes(b"not a database" * 1000)
+    host.start()
+    eventually(lambda: not vm.is_paused())
+    assert vm.get().startswith("HTTP/1.1 200 OK")
+    assert "the journal was damaged" in host.log.read_text()
+
+
+def test_input_on_another_descriptor_turns_the_park_round(host, vm):
+    vm.start_sshd()
+    login = vm.login()
+    login.type("until [ -e /tmp/go ]; do sleep 0.1; done; echo late''output\n")
+    host.arm("park.guard.after", 1.5)
+    with ThreadPoolExecutor() as pool:
+        parking = pool.submit(vm.park)
+        eventually(lambda: host.fired("park.guard.after"))
+        vm.run("touch /tmp/go")
+        with pytest.raises(RolledBack, match="turned round by input for sshd-session"):
+            parking.result()
+    login.expect(b"lateoutput")
+
+
+@pytest.mark.long
+def test_an_abandoned_guest_aborts_what_it_handed_over_and_thaws(host, vm):
+    vm.start_gateway("store.py", "epoll")
+    link = vm.connect(7000)
+    vm.park()
+    assert ask(link, "ping") == "pong"
+    host.kill()
+    (vm.freezer / "cgroup.freeze").write_text("0")
+    eventually(lambda: not vm.frozen_cgroups(), 90)
+    assert not vm.run("ss -Htn state established")

@@ -1,0 +1,78 @@
+"""A lab VM, and the tools that an operator has for it."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from seamless.client import Client
+from seamless.lab import guests, layout
+from seamless.lab.bring_up import bring_up
+from seamless.lab.take_down import take_down
+from seamless.linux import cgroups
+from seamless.linux.programs import run
+from tests.driving import DrivenVm, eventually
+from tests.leaks import assert_nothing_left
+
+GATEWAYS = Path(__file__).parents[1] / "process/gateways"
+
+
+@contextlib.contextmanager
+def lab(bridge_kind, vms=1, memory_mib=1024, packages=(), **options):
+    bring_up(vms, memory_mib, packages, bridge_kind, print, **options)
+    try:
+        yield
+    finally:
+        take_down()
+
+
+@contextlib.contextmanager
+def checked(vm, bridge_kind):
+    log = layout.LOGS / "daemon.log"
+    start = log.stat().st_size
+    try:
+        yield vm
+    finally:
+        print(logged := log.read_bytes()[start:].decode())
+        vm.wake()
+        vm.opened.close()
+        vm.wake()
+    assert_nothing_left(bridge_kind)
+    assert "Traceback" not in logged
+
+
+def virsh(*arguments):
+    return run("virsh", "--connect", layout.LIBVIRT_URI, *arguments, timeout=120).strip()
+
+
+def seamless(*arguments, program=(sys.executable, "-m", "seamless"), **options):
+    environment = {**os.environ, **layout.environment()}
+    return subprocess.run([*program, *arguments], env=environment, capture_output=True, text=True, **options)
+
+
+class RealVm(DrivenVm):
+    def __init__(self, station):
+        super().__init__(station, Client(socket=layout.SOCKET))
+
+    def run(self, script, stdin=b"", timeout=120):
+        return guests.ssh(self.name, f"set -e; {script}", stdin, timeout).strip()
+
+    def start_unit(self, name, *arguments, port, properties=()):
+        """gateways/store.py as a systemd service."""
+        options = " ".join(f"-p {each}" for each in properties)
+        self.run(
+            f"cat > /usr/local/bin/store.py; systemd-run -q -u {name} {options} python3 /usr/local/bin/store.py "
+            f"{' '.join(arguments)} port={port}; until ss -Hltn | grep -q :{port}; do sleep 0.5; done",
+            stdin=(GATEWAYS / "store.py").read_bytes(),
+        )
+        self.opened.callback(self.run, f"systemctl stop {name}")
+
+    def is_paused(self):
+        return virsh("domstate", self.name) == "paused"
+
+    def await_state(self, state, seconds=90):
+        eventually(lambda: self.status().state == state, seconds, lambda: self.api.why(self.name))
+
+    def cgroup(self):
+        return cgroups.memory_cgroup(int((layout.RUN / f"libvirt/qemu/{self.name}.pid").read_text()))
