@@ -1,0 +1,214 @@
+"""The gate, between a NIC that records and a sink that is a socket pair."""
+
+import contextlib
+import socket
+import struct
+
+import pytest
+
+from seamless.network.frames import ACK, FIN, RST, SYN, URG, parse
+from seamless.network.gate import Gate
+from seamless.network.hold import MOST_BYTES, MOST_FRAMES
+from seamless.network.plan import Plan, Rules, flow_of
+from seamless.protocol.inventory import Firewall
+from seamless.protocol.tracer import Datagram
+from tests.unit.samples import PEER, PEER6, PEER_MAC, VM, VM6, VM_MAC, arp, bound, connection, listener, ping, tcp, udp
+
+SSH, DNS = connection(22), bound(53)
+SOCKETS = (SSH, DNS, listener(80), connection(5432), connection(5432, vm=VM6, peer=PEER6))
+
+
+class Bench:
+    """Stands for the NIC too."""
+
+    mac = VM_MAC
+
+    def __init__(self, tap, sink):
+        self.vm, self.network, self.activity, self._sink = [], [], [], sink
+        self.to_vm, self.to_network = self.vm.append, self.network.append
+        self.rules = Rules(Plan((VM, VM6), (VM, VM6), SOCKETS, Firewall()), ())
+        self.gate = Gate(self.rules, self.activity.append, lambda _: None)
+        self.gate.attach_sink(self, tap.fileno())
+
+    def arrive(self, *frames):
+        for frame in frames:
+            self.gate.from_network(self, frame)
+
+    def sink(self):
+        frames = []
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                frames.append(self._sink.recv(65536))
+        return frames
+
+    def park(self):
+        self.gate.hold("ssh", [flow_of(SSH)])
+        self.gate.hold("dns", [flow_of(DNS)])
+        self.gate.hand_over("ssh")
+        self.gate.hand_over("dns")
+        self.gate.sleep()
+
+    def senders(self):
+        self.network.clear()
+        self.gate.from_vm(self, tcp(22, b"vm", out=True))
+        self.gate.from_sink(self, tcp(22, b"sink", out=True))
+        return [parse(frame).payload for frame in self.network]
+
+
+@pytest.fixture
+def bench():
+    tap, sink = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
+    with tap, sink:
+        yield Bench(tap, sink)
+
+
+def test_a_connection_has_one_permitted_sender_at_each_stage(bench):
+    assert bench.senders() == [b"vm"]
+    bench.gate.hold("ssh", [flow_of(SSH)])
+    assert bench.senders() == []
+    bench.gate.hand_over("ssh")
+    assert bench.senders() == [b"sink"]
+    bench.gate.sleep()
+    assert bench.senders() == [b"sink"]
+    bench.gate.recall("ssh")
+    assert bench.senders() == []
+    bench.gate.open()
+    assert bench.senders() == []
+    bench.gate.release("ssh")
+    assert bench.senders() == [b"vm"]
+
+
+def test_each_segment_reaches_one_side_once_and_in_order(bench):
+    segments = [tcp(22, bytes([number])) for number in range(7)]
+    bench.gate.hold("ssh", [flow_of(SSH)])
+    bench.arrive(*segments[:2])
+    assert bench.sink() == []
+    bench.gate.hand_over("ssh")
+    bench.gate.sleep()
+    bench.arrive(segments[2])
+    bench.gate.recall("ssh")
+    bench.arrive(*segments[3:5])
+    bench.gate.open()
+    bench.arrive(segments[5])
+    assert bench.vm == []
+    bench.gate.release("ssh")
+    bench.arrive(segments[6])
+    assert (bench.sink(), bench.vm, bench.activity) == (segments[:3], segments[3:], [])
+
+
+def test_a_syn_wakes_the_vm_which_gets_that_same_syn(bench):
+    bench.park()
+    bench.arrive(syn := tcp(80, flags=SYN))
+    assert bench.activity == [f"TCP connection from {PEER} port 40000 to port 80"]
+    assert bench.vm == bench.sink() == []
+    bench.gate.open()
+    bench.gate.open()
+    assert bench.vm == [syn]
+
+
+@pytest.mark.parametrize("payload_bytes", [0, 60000])
+def test_a_flood_fills_the_hold_and_the_first_frames_are_kept(bench, payload_bytes):
+    flood = [tcp(80, bytes(payload_bytes), SYN, seq=number) for number in range(MOST_FRAMES + 9)]
+    fitting = min(MOST_FRAMES, MOST_BYTES // len(flood[0]))
+    for rounds in (1, 2):
+        bench.gate.sleep()
+        bench.arrive(*flood)
+        bench.gate.open()
+        assert bench.vm == flood[:fitting] * rounds
+        assert bench.gate.dropped_frames == (len(flood) - fitting) * rounds
+
+
+@pytest.mark.parametrize("flags", [FIN | ACK, RST, URG | ACK, SYN])
+def test_the_peers_close_and_what_follows_it_wait_for_the_vm(bench, flags):
+    bench.park()
+    bench.arrive(*(frames := [tcp(22, flags=flags), tcp(22, b"later")]))
+    assert bench.activity
+    assert bench.sink() == []
+    bench.gate.open()
+    bench.gate.release("ssh")
+    assert bench.vm == frames
+
+
+@pytest.mark.parametrize("port", [22, 80, 5432])
+@pytest.mark.parametrize("flags", [FIN | ACK, RST, RST | ACK])
+def test_the_sink_cannot_close_a_connection_of_the_vm(bench, port, flags):
+    bench.park()
+    bench.gate.from_sink(bench, tcp(port, flags=flags, out=True))
+    assert bench.network == []
+
+
+def test_the_sink_answers_arp_and_ping_and_refuses_closed_ports(bench):
+    bench.park()
+    bench.arrive(*(frames := [arp(VM), ping(), tcp(81, flags=SYN)]))
+    bench.gate.from_sink(bench, refusal := tcp(81, flags=RST | ACK, out=True))
+    assert (bench.sink(), bench.network, bench.activity) == (frames, [refusal], [])
+
+
+def test_the_sink_sends_only_from_the_vms_mac_and_ports(bench):
+    bench.park()
+    answer = udp(53, out=True)
+    for frame in (answer[:6] + PEER_MAC + answer[12:], udp(54, out=True), tcp(81, flags=SYN, out=True), answer):
+        bench.gate.from_sink(bench, frame)
+    assert bench.network == [answer]
+
+
+def ones_complement_sum(data):
+    total = sum(struct.unpack(f"!{len(data) // 2}H", data))
+    while total >> 16:
+        total = (total & 0xFFFF) + (total >> 16)
+    return total
+
+
+@pytest.mark.parametrize(("vm", "peer"), [(VM, PEER), (VM6, PEER6)])
+@pytest.mark.parametrize(("next_byte", "garbage"), [(1000, b""), (0, b"\0")])
+def test_a_keepalive_probe_is_answered_without_a_wake(bench, vm, peer, next_byte, garbage):
+    bench.gate.from_vm(bench, tcp(5432, seq=5000, ack=next_byte, stamp=77, out=True, vm=vm, peer=peer))
+    bench.park()
+    bench.arrive(tcp(5432, garbage, seq=(next_byte - 1) % 2**32, stamp=88, vm=vm, peer=peer))
+    _, frame = bench.network
+    reply, segment = parse(frame), frame[-32:]
+    assert (frame[:12], reply.source, reply.destination) == (PEER_MAC + VM_MAC, vm, peer)
+    assert (reply.flags, reply.seq, reply.ack, reply.window, reply.length) == (ACK, 5000, next_byte, 501, 0)
+    assert struct.unpack("!II", segment[-8:]) == (77, 88)
+    addresses = frame[22:54] if ":" in vm else frame[26:34]
+    assert ones_complement_sum(addresses + struct.pack("!HH", 6, 32) + segment) == 0xFFFF
+    assert ":" in vm or ones_complement_sum(frame[14:34]) == 0xFFFF
+    assert bench.activity == bench.sink() == []
+
+
+@pytest.mark.parametrize("frame", [tcp(5432, b"x"), tcp(5432, b"xy", seq=999), tcp(5432, flags=FIN | ACK, seq=999)])
+def test_what_only_resembles_a_probe_wakes_the_vm(bench, frame):
+    bench.gate.from_vm(bench, tcp(5432, ack=1000, out=True))
+    bench.park()
+    bench.arrive(frame)
+    assert (len(bench.activity), len(bench.network), bench.sink()) == (1, 1, [])
+
+
+def test_unread_datagrams_are_replayed_once_before_those_held(bench):
+    bench.park()
+    bench.arrive(udp(53, b"twice"), udp(53, b"read"), udp(53, b"twice"), udp(53, b"last"))
+    bench.gate.recall("dns")
+    bench.arrive(udp(53, b"held"))
+    bench.gate.open()
+    bench.gate.release("ssh")
+    bench.gate.release("dns", [Datagram(53, b"twice"), Datagram(53, b"last"), Datagram(53, b"never sent")])
+    assert [parse(frame).payload for frame in bench.vm] == [b"twice", b"last", b"held"]
+
+
+def test_during_a_park_the_vm_serves_and_only_real_use_turns_it_round(bench):
+    bench.gate.expect(bench.rules, [flow_of(SSH)])
+    bench.arrive(*(quiet := [arp(VM), ping(), tcp(22, bytes(64)), tcp(5432)]))
+    assert (bench.vm, bench.activity) == (quiet, [])
+    bench.arrive(tcp(22, bytes(20000)), tcp(80, flags=SYN))
+    bench.gate.from_vm(bench, tcp(5432, b"row", out=True))
+    assert len(bench.activity) == 3
+
+
+def test_only_data_counts_as_moved_and_a_reset_is_in_the_peers_window(bench):
+    bench.park()
+    bench.arrive(tcp(22))
+    assert not bench.gate.conversations.moved
+    bench.arrive(tcp(22, b"data", ack=6000))
+    assert bench.gate.conversations.moved == {flow_of(SSH)}
+    bench.gate.conversations.reset(flow_of(SSH))
+    assert [(each.flags, each.seq) for each in map(parse, bench.network)] == [(RST, 6000)]
