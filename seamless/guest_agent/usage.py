@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
+import threading
 import time
 from pathlib import Path
 
+from seamless.guest_agent.ignored_load import IgnoredLoad, Load
+from seamless.guest_agent.ignored_sockets import IgnoredSockets
 from seamless.guest_agent.inhibit import inhibitors
 from seamless.guest_agent.park_request import park_requested
-from seamless.protocol.idle import Usage
+from seamless.guest_agent.process_table import ProcessTable
+from seamless.protocol.idle import NOTHING_IGNORED, REFRESH_UNITS, UPGRADE_UNITS, IgnoreRules, Usage
 
 __all__ = ["UsageMeter", "inhibitors", "measure_usage"]
 
 _SECTOR_BYTES = 512  # in block statistics, whatever the disk's own sector size
+_REMEMBERED_NAMES = 4096  # Matching each process against each pattern is too slow to repeat.
 _TERMINALS = {"dev/pts": re.compile(r"\d+"), "dev": re.compile(r"tty[1-9]\d*|ttyS\d+|hvc\d+")}
 
 
@@ -26,14 +32,31 @@ class UsageMeter:
         self._cpu_busy_seconds = 0.0
         self._sectors_by_disk: dict[str, int] = {}
         self._disk_bytes = 0
+        self._total = self._counted = Load()
+        self._processes = ProcessTable(root)
+        self._ignored_load = IgnoredLoad(root)
+        self._ignored_sockets = IgnoredSockets()
+        self._rules = NOTHING_IGNORED
+        self._match = functools.lru_cache(_REMEMBERED_NAMES)(self._rules.match)
 
-    def measure(self) -> Usage:
+    def measure(self, ignore: IgnoreRules = NOTHING_IGNORED) -> Usage:
+        if ignore != self._rules:
+            self._rules, self._match = ignore, functools.lru_cache(_REMEMBERED_NAMES)(ignore.match)
+        members = self._processes.read()
+        pids = {pid for pid, member in members.items() if self._match(member.name, member.unit)} - {os.getpid()}
+        cgroups = {members[pid].cgroup for pid in pids if self._match("", members[pid].unit)}
+        ignored = self._ignored_load.measure(members, pids, cgroups)
+        before, self._total = self._total, Load(self._measure_cpu(), self._measure_disks())
+        self._counted += self._total - before - ignored
+        units = {member.unit for member in members.values()}
         return Usage(
-            cpu_busy_seconds=self._measure_cpu(),
-            disk_bytes=self._measure_disks(),
+            cpu_busy_seconds=self._counted.cpu_seconds,
+            disk_bytes=int(self._counted.disk_bytes),
             inhibitors=inhibitors(self._root),
             park_requested=park_requested(self._root),
             login_idle_seconds=self._measure_terminals(),
+            ignored_sockets=self._ignored_sockets.read(pids),
+            package_units=tuple(unit for unit in (*UPGRADE_UNITS, *REFRESH_UNITS) if unit in units),
         )
 
     def _measure_cpu(self) -> float:
@@ -72,7 +95,9 @@ class UsageMeter:
 
 
 _METER = UsageMeter()
+_MEASURING = threading.Lock()
 
 
-def measure_usage() -> Usage:
-    return _METER.measure()
+def measure_usage(ignore: IgnoreRules = NOTHING_IGNORED) -> Usage:
+    with _MEASURING:
+        return _METER.measure(ignore)

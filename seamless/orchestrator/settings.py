@@ -60,7 +60,7 @@ class VmSettings:
     update_window: tuple[time, time] | None = (time(2), time(5))  # within it, each VM wakes once for its updates
     busy_cpu_percent: float = 10.0  # of one core
     busy_disk_bytes_per_second: int = 64 * KIB
-    ignore_ports: tuple[int, ...] = (67, 123, 547)  # DHCP, NTP and DHCPv6, in exchanges that the guest starts
+    ignore_ports: tuple[int, ...] = (53, 67, 123, 547)  # DNS, DHCP, NTP, DHCPv6: exchanges that the guest starts
     keepalive_ports: tuple[int, ...] = (22,)  # where keep-alives may have any period
     keepalive_min_interval_seconds: float = 10.0  # their shortest period on other ports
     keepalive_max_bytes: int = 128  # of one segment's payload

@@ -7,6 +7,18 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Optional
 
+from seamless.protocol.inventory import Socket
+
+# Each of these runs only while it works, unlike unattended-upgrades.service and packagekit.service.
+REFRESH_UNITS = ("apt-daily.service", "dnf-makecache.service", "dnf5-makecache.service")
+UPGRADE_UNITS = (
+    "apt-daily-upgrade.service",
+    "dnf-automatic.service",
+    "dnf-automatic-download.service",
+    "dnf-automatic-install.service",
+    "dnf5-automatic.service",
+)
+
 
 def first_match(patterns: Iterable[str], name: str, unit: str) -> str:
     """The first pattern for a process's name or its unit's, or "". A service may be named without its suffix."""
@@ -28,22 +40,27 @@ class IgnoreRules:
         return "" if first_match(self.exceptions, name, unit) else first_match(self.patterns, name, unit)
 
 
+NOTHING_IGNORED = IgnoreRules()
+
+
 @dataclass(frozen=True)
 class GetUsage:
     """Answered by `Usage`."""
 
-    ignore: IgnoreRules = IgnoreRules()
+    ignore: IgnoreRules = NOTHING_IGNORED
 
 
 @dataclass(frozen=True)
 class Usage:
     """Counters only ever grow, until the guest reboots."""
 
-    cpu_busy_seconds: float  # without the agent's own
-    disk_bytes: int
+    cpu_busy_seconds: float  # without the agent's own, and without what is ignored
+    disk_bytes: int  # likewise
     inhibitors: tuple[str, ...] = ()
     park_requested: bool = False
     login_idle_seconds: Optional[float] = None  # since any terminal had input or output; None without terminals
+    ignored_sockets: tuple[Socket, ...] = ()  # of ignored processes, less their TCP listeners
+    package_units: tuple[str, ...] = ()  # those of REFRESH_UNITS and UPGRADE_UNITS that are running
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,15 @@ import queue
 import threading
 import time
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
+from seamless.orchestrator.idle import sampler
 from seamless.orchestrator.idle.parker import AutoParker
 from seamless.orchestrator.settings import MIB, VmSettings
 from seamless.protocol.api import WakeReport
-from seamless.protocol.errors import Refused, SeamlessError
+from seamless.protocol.errors import Refused, RolledBack, SeamlessError
 from seamless.protocol.idle import Due, Schedule, Usage
 
 QUICK = VmSettings(idle_after_seconds=0.05)
@@ -27,12 +29,13 @@ class Host:
         return [name for name in list(self.vms) if name not in self.parked]
 
     def settings(self, name):
-        return self.vms[name]
+        return replace(self.vms[name], update_window=None)  # or the result would depend on the time of day
 
     def taps(self, name):
         return self.interfaces
 
-    def usage(self, name):
+    def usage(self, name, ignore):
+        self.ignored = ignore
         self.samples[name] += 1
         self._misbehave("usage", name)
         return self.usages.get(name, Usage(0, 0))
@@ -55,6 +58,9 @@ class Host:
         fault = self.faults.get((call, name))
         if fault == "hang":
             self.release.wait()
+        elif isinstance(fault, list):
+            if fault:
+                raise fault.pop()
         elif fault:
             raise fault
 
@@ -76,7 +82,8 @@ def host():
 
 
 @pytest.fixture
-def parker(host):
+def parker(host, monkeypatch):
+    monkeypatch.setattr(sampler, "LOOK_SECONDS", 0.01)
     parker = AutoParker(host, lambda: 0.01)
     parker.start()
     yield parker
@@ -165,3 +172,60 @@ def test_room_is_made_from_the_longest_idle_and_never_from_the_busy(host, parker
         host.sampled(name)
     eventually(lambda: "newer" in parker.idlest())
     assert parker.idlest() == ["older", "newer"]
+
+
+def wake_for_upkeep(host, parker, settings):
+    host.parked, host.vms = {"vm1"}, {"vm1": settings}
+    parker.note_wake("vm1", WakeReport("", 0, "upkeep"), 7200)
+    host.parked = set()
+
+
+def test_the_agent_is_told_what_to_ignore(host, parker):
+    host.vms = {"vm1": VmSettings(idle_after_seconds=600, ignore_processes=("telegraf",))}
+    host.sampled("vm1")
+    assert host.ignored.patterns == ("telegraf",)
+
+
+@pytest.mark.parametrize("idle_after_seconds", [86400, None])
+def test_after_upkeep_a_vm_parks_again_and_keeps_its_idle_time(host, parker, idle_after_seconds):
+    wake_for_upkeep(host, parker, VmSettings(idle_after_seconds=idle_after_seconds))
+    for _ in range(3):
+        reason = host.parks.get(timeout=PATIENCE_SECONDS)[1]
+        assert reason.startswith("idle for 2h") and reason.endswith(", apart from upkeep")
+        parker.note_wake("vm1", WakeReport("", 0, "upkeep"), 1)
+        host.parked.clear()
+
+
+def test_after_upkeep_the_parker_does_not_wait_for_its_interval(host):
+    parker = AutoParker(host, lambda: 86400)
+    parker.start()
+    host.parked, host.vms = {"vm1"}, {"vm1": VmSettings(idle_after_seconds=86400)}
+    listings, running = [], host.running
+    host.running = lambda: (listings.append(None), running())[1]
+    parker.note_wake("vm1", WakeReport("", 0, "upkeep"), 120)
+    eventually(lambda: len(listings) > 2)
+    host.parked.clear()
+    assert host.parks.get(timeout=PATIENCE_SECONDS)[1].endswith(", apart from upkeep")
+    parker.close()
+
+
+def test_use_after_upkeep_brings_back_the_usual_wait(host, parker):
+    host.usages = {"vm1": Usage(0, 0, login_idle_seconds=0)}
+    wake_for_upkeep(host, parker, VmSettings(idle_after_seconds=600))
+    host.sampled("vm1")
+    assert (
+        parker.reason("vm1") == "last used just now, by input or output on a terminal; it parks after 10m without use"
+    )
+
+
+def test_a_park_after_upkeep_that_is_turned_round_is_tried_again(host, parker):
+    host.faults = {("park", "vm1"): [RolledBack("turned round")] * 3}
+    wake_for_upkeep(host, parker, VmSettings(idle_after_seconds=86400))
+    assert host.parks.get(timeout=PATIENCE_SECONDS)[1].endswith(", apart from upkeep")
+
+
+def test_but_not_for_ever(host, parker):
+    host.faults = {("park", "vm1"): [RolledBack("turned round")] * 4}
+    wake_for_upkeep(host, parker, VmSettings(idle_after_seconds=86400))
+    eventually(lambda: parker.reason("vm1").startswith("its last park failed (turned round); the next try is in "))
+    assert host.parks.empty()

@@ -65,7 +65,8 @@ class Guest:
         self.sightings.sort(key=lambda each: each.at)
         for at in range(5, seconds + 1, 5):
             capture = Capture(tuple(each for each in self.sightings if at - 5 < each.at <= at))
-            sample = Sample(at, self.usage(at), judge.last_use(capture, at, self.settings))
+            usage = self.usage(at)
+            sample = Sample(at, usage, judge.last_use(capture, at, self.settings, usage.ignored_sockets))
             activity = observe(activity, sample, self.settings)
             yield at, decide(activity, self.agenda, self.backoff, self.settings, NOON + timedelta(seconds=at))
 
@@ -298,7 +299,7 @@ def test_a_vm_that_wakes_soon_after_each_park_backs_off():
     assert guest.parks_at() == 20
 
 
-@pytest.mark.parametrize("kind", ["request", "timer"])
+@pytest.mark.parametrize("kind", ["request", "timer", "upkeep"])
 def test_a_planned_wake_is_no_flap(kind):
     assert Backoff(2).after_wake(WakeReport("", 0, kind), 1, Guest().settings) == Backoff(2)
 

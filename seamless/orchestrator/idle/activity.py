@@ -26,6 +26,11 @@ class Sample:
     traffic: Use | None = None  # the last use of the network so far
 
 
+def terminal_use(sample: Sample) -> Use | None:
+    idle_seconds = sample.usage.login_idle_seconds
+    return None if idle_seconds is None else Use(sample.at - idle_seconds, "input or output on a terminal")
+
+
 @dataclass(frozen=True)
 class _Load:
     start: float
@@ -46,9 +51,7 @@ class Activity:
     @property
     def last_use(self) -> Use | None:
         """None if there was none since the watch began."""
-        idle_seconds = self.sample.usage.login_idle_seconds
-        login = None if idle_seconds is None else Use(self.sample.at - idle_seconds, "input or output on a terminal")
-        use = latest(self.guest_use, self.sample.traffic, login)
+        use = latest(self.guest_use, self.sample.traffic, terminal_use(self.sample))
         return use if use and use.at >= self.watched_since else None
 
     @property

@@ -7,6 +7,7 @@ from datetime import datetime, time, timedelta
 from fnmatch import fnmatchcase
 from importlib.resources import files
 
+from seamless.orchestrator.idle.updates import update_turn
 from seamless.orchestrator.quantities import show_duration
 from seamless.orchestrator.settings import HOUSEKEEPING, VmSettings
 from seamless.protocol.idle import Due, Schedule
@@ -22,8 +23,11 @@ class Alarm:
     cause: str
 
 
-def next_wake(schedule: Schedule, settings: VmSettings, now: datetime) -> Alarm | None:
-    """For a park that begins `now`, with the schedule as read then. A park within awake hours outlasts them."""
+def next_wake(schedule: Schedule, settings: VmSettings, now: datetime, name: str = "") -> Alarm | None:
+    """For a park that begins `now`, with the schedule as read then. A park within awake hours outlasts them.
+
+    The VM's name places its turn in the update window.
+    """
     alarms = [
         Alarm(max(0.0, due.in_seconds - lead_seconds(due, settings)), f"{describe_due(due)} is due")
         for due in schedule.due
@@ -31,6 +35,8 @@ def next_wake(schedule: Schedule, settings: VmSettings, now: datetime) -> Alarm 
     ]
     for start, end in settings.awake_hours:
         alarms.append(Alarm(seconds_until(start, now), f"its awake hours, {describe_hours(start, end)}, begin"))
+    if turn := update_turn(name, settings):
+        alarms.append(Alarm(seconds_until(turn[0], now), f"its turn for updates, {describe_hours(*turn)}, begins"))
     if (longest := settings.max_park_seconds) is not None:
         alarms.append(Alarm(longest, f"it has been parked for its max_park of {show_duration(longest)}"))
     return min(alarms, key=lambda alarm: alarm.in_seconds, default=None)
@@ -59,6 +65,10 @@ def seconds_until(clock: time, now: datetime) -> float:
     today = now.astimezone().date()
     waits = (datetime.combine(today + timedelta(days), clock).timestamp() - now.timestamp() for days in range(3))
     return next(wait for wait in waits if wait > 0)
+
+
+def is_within(start: time, end: time, now: datetime) -> bool:
+    return seconds_until(end, now) < seconds_until(start, now)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

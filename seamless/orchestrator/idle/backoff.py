@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from seamless.orchestrator.settings import VmSettings
 from seamless.protocol.api import WakeReport
 
-_PLANNED_WAKES = ("request", "timer")
+_PLANNED_WAKES = ("request", "timer", "upkeep")
 _MAX_DOUBLINGS = 32
 
 

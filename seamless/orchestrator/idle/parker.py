@@ -1,6 +1,7 @@
 """Park the VMs that the policy finds idle. Each watched VM has a thread, so that none holds up another."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -10,14 +11,19 @@ from typing import Protocol
 from seamless.orchestrator.idle.backoff import Backoff
 from seamless.orchestrator.idle.policy import PARKING_OFF, Decision
 from seamless.orchestrator.idle.sampler import Guests, Sampler
+from seamless.orchestrator.idle.updates import Refresh
+from seamless.orchestrator.idle.upkeep import Rest
 from seamless.orchestrator.quantities import about_size, show_duration
 from seamless.orchestrator.settings import VmSettings
 from seamless.protocol.api import WakeReport
-from seamless.protocol.errors import SeamlessError
+from seamless.protocol.errors import RolledBack, SeamlessError
 from seamless.protocol.text import printable
 
 _SHORTEST_WAIT_SECONDS = 0.5
 _SLOW_SAMPLE_SECONDS = 5.0
+_TIDYING_SECONDS = 30.0  # the longest wait for a VM to be listed as running after a wake for upkeep
+_TIDYING_POLL_SECONDS = 0.1
+_UPKEEP_RETRIES = 3
 _CLOSE_SECONDS = 2.0
 _FIRST_REASON = "the watch for idleness has only just begun"
 _log = logging.getLogger(__name__)
@@ -42,6 +48,8 @@ class IdleHost(Guests, Protocol):
 class _Watch:
     """One VM from its start or wake to its park. Only its own thread writes the fields."""
 
+    rest: Rest | None = None  # for as long as the short look after a wake for upkeep lasts
+    retries: int = 0
     ended: threading.Event = field(default_factory=threading.Event)
     thread: threading.Thread | None = None
     reason: str = _FIRST_REASON
@@ -63,6 +71,9 @@ class AutoParker:
         self._lock = threading.Lock()
         self._watches: dict[str, _Watch] = {}
         self._backoffs: dict[str, tuple[float | None, Backoff]] = {}  # each with the idle_after that earned it
+        self._rests: dict[str, Rest] = {}  # of the VMs that it has parked
+        self._upkept: dict[str, Rest] = {}  # of those that woke for upkeep and have no watch yet
+        self._refreshes: dict[str, Refresh] = {}
         self._closed = False
         self._look_again = threading.Event()
         self._thread = threading.Thread(target=self._supervise, name="auto-parker", daemon=True)
@@ -96,9 +107,14 @@ class AutoParker:
         return watch.reason
 
     def note_wake(self, name: str, report: WakeReport, parked_seconds: float) -> None:
-        """Returns at once. Idle time counts from here."""
-        settings = self._host.settings(name)
+        """Returns at once. Idle time counts from here, unless the wake was for upkeep."""
+        settings, now = self._host.settings(name), time.monotonic()
         with self._lock:
+            rest = self._rests.pop(name, Rest(now - parked_seconds))
+            parked_seconds += rest.parked_seconds
+            self._upkept.pop(name, None)
+            if report.kind == "upkeep":
+                self._upkept[name] = Rest(rest.idle_since, parked_seconds, now)
             backoff = self._backoff(name, settings).after_wake(report, parked_seconds, settings)
             self._backoffs[name] = settings.idle_after_seconds, backoff
             if watch := self._watches.pop(name, None):
@@ -110,7 +126,7 @@ class AutoParker:
         with self._lock:
             watches = dict(self._watches)
         spare = []
-        for name in self._with_policy():
+        for name in self._with_policy(self._host.running()):
             watch = watches.get(name)
             if watch and not watch.overdue_seconds() and (since := watch.spare_since) is not None:
                 spare.append((since, name))
@@ -121,9 +137,9 @@ class AutoParker:
         idle_after_seconds, backoff = self._backoffs.get(name, (None, Backoff()))
         return backoff if idle_after_seconds == settings.idle_after_seconds else Backoff()
 
-    def _with_policy(self) -> list[str]:
+    def _with_policy(self, running: list[str]) -> list[str]:
         names = []
-        for name in self._host.running():
+        for name in running:
             try:
                 if self._host.settings(name).idle_after_seconds is not None:
                     names.append(name)
@@ -134,33 +150,45 @@ class AutoParker:
     def _supervise(self) -> None:
         while not self._closed:
             try:
-                self._watch_only(self._with_policy())
+                self._watch(self._host.running())
             except Exception:  # Automatic parking must outlive a restart of libvirt.
                 _log.exception("cannot list the VMs to watch")
-            self._look_again.wait(self._interval())
+            with self._lock:
+                since = time.monotonic() - _TIDYING_SECONDS
+                self._upkept = {name: rest for name, rest in self._upkept.items() if rest.woke_at > since}
+                soon_seconds = _TIDYING_POLL_SECONDS if self._upkept else math.inf
+            self._look_again.wait(min(self._interval(), soon_seconds))
             self._look_again.clear()
 
-    def _watch_only(self, names: list[str]) -> None:
+    def _watch(self, running: list[str]) -> None:
+        """A VM that was parked by command has no policy, but parks again after upkeep like any other."""
+        names = self._with_policy(running)
         with self._lock:
+            names += (name for name in running if name in self._upkept and name not in names)
             for name, watch in list(self._watches.items()):
-                if name not in names or watch.ended.is_set():
+                if (name not in names and not watch.rest) or watch.ended.is_set():
                     self._watches.pop(name).ended.set()
             for name in names:
                 if name not in self._watches and not self._closed:
-                    watch = self._watches[name] = _Watch()
+                    watch = self._watches[name] = _Watch(self._upkept.pop(name, None))
                     watch.thread = threading.Thread(None, self._follow, f"idle-{name}", (name, watch), daemon=True)
                     watch.thread.start()
 
     def _follow(self, name: str, watch: _Watch) -> None:
-        sampler = Sampler(self._host, name)
+        with self._lock:
+            sampler = Sampler(self._host, name, self._refreshes.setdefault(name, Refresh()))
         while not watch.ended.is_set():
             wait_seconds = self._interval()
             try:
-                wait_seconds = min(wait_seconds, self._step(name, watch, sampler))
+                if watch.rest:
+                    wait_seconds = self._step_after_upkeep(name, watch, watch.rest, sampler)
+                else:
+                    wait_seconds = min(wait_seconds, self._step(name, watch, sampler))
             except Exception as error:
                 if not isinstance(error, SeamlessError):
                     _log.exception("cannot judge whether %s is idle", name)
                 watch.reason, watch.spare_since = f"cannot tell whether it is idle: {printable(str(error))}", None
+                watch.rest = None
                 sampler.forget()
             watch.ended.wait(wait_seconds)
         sampler.forget()
@@ -182,8 +210,19 @@ class AutoParker:
         if settings.observe_only:
             self._announce(name, watch, decision, settings)
         elif not watch.ended.is_set():
-            self._park(name, watch, decision, settings)
+            self._park(name, watch, decision, settings, Rest(activity.idle_since))
         return self._interval()
+
+    def _step_after_upkeep(self, name: str, watch: _Watch, rest: Rest, sampler: Sampler) -> float:
+        settings = self._host.settings(name)
+        decision = sampler.glance(rest, settings)
+        watch.reason = decision.reason
+        if decision.park and not watch.ended.is_set():
+            self._park(name, watch, decision, settings, rest)
+        elif decision.wait_seconds == math.inf:
+            watch.rest = None
+            return self._interval()
+        return decision.wait_seconds
 
     def _announce(self, name: str, watch: _Watch, decision: Decision, settings: VmSettings) -> None:
         watch.reason = f"it would be parked ({decision.reason}), but observe_only is set"
@@ -192,8 +231,10 @@ class AutoParker:
             self._host.event(name, "would_park", f"would have parked ({decision.reason}) and freed about {freed}")
             watch.announced = True
 
-    def _park(self, name: str, watch: _Watch, decision: Decision, settings: VmSettings) -> None:
+    def _park(self, name: str, watch: _Watch, decision: Decision, settings: VmSettings, rest: Rest) -> None:
         watch.reason, watch.spare_since = f"it is being parked: {decision.reason}", None
+        with self._lock:
+            self._rests[name] = rest
         try:
             self._host.park(name, decision.reason)
         except Exception as error:
@@ -201,6 +242,11 @@ class AutoParker:
                 _log.exception("cannot park %s", name)
             failure = printable(str(error))
             with self._lock:
+                self._rests.pop(name, None)
+                # The watch on the taps has stayed open, so the next look sees whatever turned this park round.
+                if watch.rest and isinstance(error, RolledBack) and watch.retries < _UPKEEP_RETRIES:
+                    watch.retries += 1
+                    return
                 backoff = self._backoff(name, settings).after_failure(failure, time.monotonic())
                 self._backoffs[name] = settings.idle_after_seconds, backoff
         watch.ended.set()  # Even a failed park is load on the guest, so a new watch takes over.

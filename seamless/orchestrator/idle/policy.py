@@ -5,11 +5,19 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from seamless.orchestrator.idle.activity import Activity
-from seamless.orchestrator.idle.alarms import counts, describe_due, describe_hours, lead_seconds, seconds_until
+from seamless.orchestrator.idle.alarms import (
+    counts,
+    describe_due,
+    describe_hours,
+    is_within,
+    lead_seconds,
+    seconds_until,
+)
 from seamless.orchestrator.idle.backoff import Backoff
+from seamless.orchestrator.idle.updates import running_update, update_turn
 from seamless.orchestrator.quantities import show_duration
 from seamless.orchestrator.settings import VmSettings
-from seamless.protocol.idle import Due, Schedule
+from seamless.protocol.idle import Due, Schedule, Usage
 from seamless.protocol.text import printable
 
 PARKING_OFF = "automatic parking is off; turn it on with `seamless policy VM --idle-after 15min`"
@@ -38,14 +46,14 @@ class Agenda:
         return Agenda(now, (*starting, *((now + max(0.0, due.in_seconds), due) for due in schedule.due)))
 
 
-def decide(activity: Activity, agenda: Agenda, backoff: Backoff, settings: VmSettings, now: datetime) -> Decision:
+def decide(
+    activity: Activity, agenda: Agenda, backoff: Backoff, settings: VmSettings, now: datetime, name: str = ""
+) -> Decision:
     """As of the newest sample, which was taken `now`."""
     if settings.idle_after_seconds is None:
         return Decision(False, PARKING_OFF)
     sample = activity.sample
-    if sample.usage.inhibitors:
-        return Decision(False, f"the guest inhibits parking: {printable(', '.join(sample.usage.inhibitors))[:500]}")
-    if duty := _awake_hours(settings, now) or _due_work(agenda, sample.at, settings):
+    if duty := obstacle(sample.usage, settings, now, name) or _due_work(agenda, sample.at, settings):
         return Decision(False, duty)
 
     needed_seconds = backoff.wait_seconds(settings.idle_after_seconds, settings)
@@ -68,6 +76,15 @@ def decide(activity: Activity, agenda: Agenda, backoff: Backoff, settings: VmSet
     return Decision(False, reason, max(idle_wait_seconds, retry_seconds), quiet)
 
 
+def obstacle(usage: Usage, settings: VmSettings, now: datetime, name: str) -> str | None:
+    """What keeps the VM awake however idle it is."""
+    if usage.inhibitors:
+        return f"the guest inhibits parking: {printable(', '.join(usage.inhibitors))[:500]}"
+    if unit := running_update(usage, settings):
+        return f"a package update is running: {printable(unit)[:500]}"
+    return _awake_hours(settings, now) or _update_turn(name, settings, now)
+
+
 def _last_use(activity: Activity) -> str:
     if (use := activity.last_use) is None:
         return f"no use seen in {_time(activity.idle_seconds)} of watching"
@@ -78,10 +95,19 @@ def _last_use(activity: Activity) -> str:
 def _awake_hours(settings: VmSettings, now: datetime) -> str | None:
     for start, end in settings.awake_hours:
         begin_seconds = seconds_until(start, now)
-        if seconds_until(end, now) < begin_seconds:
+        if is_within(start, end, now):
             return f"it is in its awake hours, {describe_hours(start, end)}"
         if begin_seconds <= settings.wake_lead_seconds:
             return f"its awake hours, {describe_hours(start, end)}, begin in {_time(begin_seconds)}"
+    return None
+
+
+def _update_turn(name: str, settings: VmSettings, now: datetime) -> str | None:
+    if turn := update_turn(name, settings):
+        if is_within(*turn, now):
+            return f"it is its turn for updates, {describe_hours(*turn)}"
+        if (begin_seconds := seconds_until(turn[0], now)) <= settings.wake_lead_seconds:
+            return f"its turn for updates, {describe_hours(*turn)}, begins in {_time(begin_seconds)}"
     return None
 
 

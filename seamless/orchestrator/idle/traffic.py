@@ -5,26 +5,33 @@ Nothing is use unless the VM takes part. That alone rules out scans, stray segme
 
 import math
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 
 from seamless.network.frames import ACK, RST, SYN, Flow, Kind, Packet
 from seamless.network.watch import Capture, Sighting
 from seamless.orchestrator.idle.activity import Use, latest
+from seamless.orchestrator.idle.heartbeats import carries_heartbeats, find_heartbeats
 from seamless.orchestrator.idle.keepalives import Segment, find_keepalives
 from seamless.orchestrator.settings import VmSettings
+from seamless.protocol.inventory import Socket
 
 _MAX_FLOWS = 1024
 _MAX_SEGMENTS = 128  # of one connection; enough for three slow keep-alives among the other end's quick ones
+_IGNORED_SHARE = 0.9  # of a full buffer, for the frames that did not fit to pass for ignored too
 _ANSWER_SECONDS = 5.0  # a datagram this soon after one in the other direction answers it
 # WireGuard's handshake, cookie and empty message, by their first four bytes and their length.
 _WIREGUARD_UPKEEP = {(b"\1\0\0\0", 148), (b"\2\0\0\0", 92), (b"\3\0\0\0", 64), (b"\4\0\0\0", 32)}
+
+_SocketKey = tuple[str, int, str, int]  # the protocol, the VM's port, and the peer's address and port if it has one
 
 
 @dataclass
 class _Conversation:
     vm_spoke: bool = False
     peer_began: bool = False
+    ignored: bool = False  # an ignored process was seen to hold this TCP connection
     began_at: float = -math.inf  # the latest exchange of datagrams
     next_seq: dict[bool, int] = field(default_factory=dict)  # by `to_vm`
     segments: list[Segment] = field(default_factory=list)
@@ -37,10 +44,18 @@ class TrafficJudge:
     def __init__(self) -> None:
         self._conversations: OrderedDict[Flow, _Conversation] = OrderedDict()
         self._certain_use: Use | None = None
+        self._held: set[_SocketKey] = set()
 
-    def last_use(self, capture: Capture, now: float, settings: VmSettings) -> Use | None:
-        """Take in one more capture. The answer moves back in time when payloads prove to be keep-alives."""
-        changed = {}
+    def last_use(
+        self, capture: Capture, now: float, settings: VmSettings, ignored: Sequence[Socket] = (), brief: bool = False
+    ) -> Use | None:
+        """Take in one more capture. The answer moves back in time when payloads prove to be keep-alives.
+
+        `ignored` are the sockets of ignored processes. A `brief` look after a wake is too short to show any rhythm.
+        """
+        sockets = {_socket_key(each) for each in ignored}
+        held, self._held = sockets | self._held, sockets  # A socket may have closed since the last sample.
+        changed, ignored_frames = {}, 0
         for sighting in capture.sightings:
             packet = sighting.packet
             flow = packet.inbound_flow() if sighting.to_vm else packet.outbound_flow()
@@ -49,15 +64,24 @@ class TrafficJudge:
             if packet.kind is Kind.TCP:
                 changed[flow] = self._conversation(flow)
                 _follow_tcp(changed[flow], sighting, flow, settings)
+                changed[flow].ignored |= ("tcp", flow.port, flow.peer, flow.peer_port) in held
+                ignored_frames += changed[flow].ignored
             elif packet.kind is Kind.UDP:
-                self._note(_udp_use(self._conversation(flow), sighting, flow, settings))
+                conversation = self._conversation(flow)
+                use = _udp_use(conversation, sighting, flow, settings)
+                # A runtime binds the ports that it publishes for containers, so what a peer begins there is use.
+                own = ("udp", flow.port, "", 0) in held and not conversation.peer_began
+                if own or ("udp", flow.port, flow.peer, flow.peer_port) in held:
+                    ignored_frames += 1
+                else:
+                    self._note(use)
             elif not sighting.to_vm:
                 self._note(Use(sighting.at, f"IP traffic to {flow.peer}"))
         for flow, conversation in changed.items():
-            _judge_payloads(conversation, flow, settings)
+            _judge_payloads(conversation, flow, settings, brief)
         while len(self._conversations) > _MAX_FLOWS:
             self._note(self._conversations.popitem(last=False)[1].use)
-        if capture.overflowed:
+        if capture.overflowed and ignored_frames <= _IGNORED_SHARE * len(capture.sightings):
             self._note(Use(now, "heavy network traffic"))
         return latest(self._certain_use, *(each.use for each in self._conversations.values()))
 
@@ -70,6 +94,11 @@ class TrafficJudge:
         self._certain_use = latest(self._certain_use, use)
 
 
+def _socket_key(socket: Socket) -> _SocketKey:
+    peer = socket.peer
+    return socket.protocol, socket.local.port, peer.address if peer else "", peer.port if peer else 0
+
+
 def _is_noise(packet: Packet, flow: Flow, settings: VmSettings) -> bool:
     if packet.multicast or packet.kind not in (Kind.TCP, Kind.UDP, Kind.OTHER_IP) or packet.opens or packet.flags & RST:
         return True
@@ -80,7 +109,7 @@ def _follow_tcp(conversation: _Conversation, sighting: Sighting, flow: Flow, set
     packet, to_vm = sighting.packet, sighting.to_vm
     conversation.vm_spoke |= not to_vm
     if packet.flags & SYN:
-        conversation.peer_began = not to_vm
+        conversation.peer_began, conversation.ignored = not to_vm, False
         conversation.next_seq.clear()
     if flow.peer_port in settings.ignore_ports and not conversation.peer_began:
         return
@@ -101,8 +130,19 @@ def _advance(conversation: _Conversation, to_vm: bool, seq: int) -> bool:
     return is_new
 
 
-def _judge_payloads(conversation: _Conversation, flow: Flow, settings: VmSettings) -> None:
+def _judge_payloads(conversation: _Conversation, flow: Flow, settings: VmSettings, brief: bool) -> None:
+    if conversation.ignored:
+        conversation.segments, conversation.certain_use, conversation.use = [], None, None
+        return
     keepalives = conversation.keepalives | find_keepalives(conversation.segments, flow, settings)
+    keepalives |= find_heartbeats(conversation.segments, flow, settings)
+    if brief:
+        # The answers to all the heartbeats that queued during the park may leave in one segment.
+        backlog = carries_heartbeats(flow, settings)
+        small_bytes = settings.keepalive_max_bytes
+        keepalives |= {
+            each for each in conversation.segments if each.size_bytes <= small_bytes or (backlog and not each.to_vm)
+        }
 
     def last_use(segments: list[Segment]) -> Use | None:
         last = next((segment for segment in reversed(segments) if segment not in keepalives), None)
