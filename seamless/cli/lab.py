@@ -39,12 +39,13 @@ def up(
     memory: Annotated[int, typer.Option(min=192, metavar="MIB", help="Each VM's memory.")] = 1024,
     package: Annotated[list[str] | None, typer.Option(metavar="DEB", help="Install this in the guests too.")] = None,
     network: Annotated[Network, typer.Option(help="Open vSwitch or a Linux bridge.")] = Network.OVS,
+    debian: Annotated[int, typer.Option(min=12, max=13, help="The guests' release of Debian.")] = 13,
 ) -> None:
     """Start VMs vm1… and a daemon."""
     from seamless.lab.bring_up import bring_up
 
     _require_root()
-    bring_up(vms, memory, package or [], network.value, _say)
+    bring_up(vms, memory, package or [], network.value, _say, {12: "bookworm", 13: "trixie"}[debian])
     _say('The lab is up. Next: eval "$(seamless lab env)"; seamless park vm1')
 
 

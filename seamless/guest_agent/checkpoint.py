@@ -20,7 +20,8 @@ _FREEZE_ATTEMPTS = 5
 
 
 def checkpoint(request: Checkpoint) -> Snapshot:
-    group = Group(request.token, tuple(Original.of(pid) for pid in request.pids))
+    stalled = socket_table.loopback_connections() if request.stall_loopback else ()
+    group = Group(request.token, tuple(Original.of(pid) for pid in request.pids), stalled=stalled)
     group.save()
     try:
         return _checkpoint(group, request.inodes, time.monotonic() + request.deadline_seconds)
@@ -50,7 +51,7 @@ def _checkpoint(group: Group, inodes: tuple[int, ...], deadline: float) -> Snaps
     ignored -= {phrase for phrase in ignored for inode in inodes if phrase.endswith(f"socket:[{inode}]")}
     dataclasses.replace(group, connections=tuple(connections), pending=tuple(ignored)).save()
 
-    tables = {pid: _descriptors(pid, inodes) for pid in pids}
+    tables = {pid: _descriptors(pid, inodes, group.stalled) for pid in pids}
     waiting = [
         original
         for original in group.originals
@@ -74,12 +75,12 @@ def _freeze_in_calls(original: Original) -> None:
     raise SeamlessError("it is busy computing")
 
 
-def _descriptors(pid: int, inodes: tuple[int, ...]) -> tuple[Descriptor, ...]:
+def _descriptors(pid: int, inodes: tuple[int, ...], stalled: tuple[int, ...]) -> tuple[Descriptor, ...]:
     found = []
     for number, link in sorted(procfs.descriptors(pid).items()):
         inode = procfs.socket_inode(link)
         watches = procfs.watches(pid, number) if link == procfs.EPOLL else None
-        found.append(Descriptor(number, inode if inode in inodes else 0, watches))
+        found.append(Descriptor(number, inode if inode in inodes else 0, watches, inode in stalled))
     return tuple(found)
 
 

@@ -40,7 +40,7 @@ def mapped_files(pid: int) -> tuple[MappedFile, ...]:
 
 def dump(original: Original, files: tuple[MappedFile, ...], folder: Path, timeout_seconds: float) -> None:
     pid = original.pid
-    (folder / "nothing").mkdir(parents=True)
+    (folder / "fd").mkdir(parents=True)
     entries = [entry for entry in _SMAPS_HEADING.split(procfs.text(f"/proc/{pid}/smaps")) if entry]
     private = [entry for entry in entries if not parse_area(entry.partition("\n")[0]).shared]
     (folder / "smaps").write_bytes(os.fsencode("".join(private)))
@@ -48,7 +48,7 @@ def dump(original: Original, files: tuple[MappedFile, ...], folder: Path, timeou
     # Seeing a cgroup namespace, CRIU would have the process itself open /proc, which one in a chroot cannot.
     for name in set(os.listdir("/proc/self/ns")) - {"cgroup"}:
         (folder / "ns" / name).symlink_to(f"/proc/self/ns/{name}")
-    masks = {"fd": f"{folder}/nothing", "ns": f"{folder}/ns", "smaps": f"{folder}/smaps"}
+    masks = {name: f"{folder}/{name}" for name in ("fd", "ns", "smaps")}
     masks.update({f"task/{tid}/children": os.devnull for tid in procfs.threads(pid)})
 
     def enter_view() -> None:
@@ -59,8 +59,9 @@ def dump(original: Original, files: tuple[MappedFile, ...], folder: Path, timeou
 
     paths = [*(file.source for file in files), *(f"/proc/{pid}/{name}" for name in ("exe", "cwd", "root"))]
     command = [
-        *("criu", "dump", "--no-default-config", f"--tree={pid}", f"--images-dir={folder}", f"--log-file={criu_log.LOG_FILE}"),
-        *(f"--freeze-cgroup={original.cgroup}", "--leave-running", "--shell-job", "--manage-cgroups=ignore"),
+        *("criu", "dump", "--no-default-config", f"--tree={pid}", f"--freeze-cgroup={original.cgroup}"),
+        *(f"--images-dir={folder}", f"--log-file={criu_log.LOG_FILE}"),
+        *("--leave-running", "--shell-job", "--manage-cgroups=ignore"),
         *(f"--external={name}" for name in sorted({_external_name(path) for path in paths})),
     ]
     try:

@@ -31,6 +31,7 @@ class Group:
     originals: tuple[Original, ...]
     connections: tuple[Connection, ...] = ()
     pending: tuple[str, ...] = ()  # input and signals that the originals were already ignoring
+    stalled: tuple[int, ...] = ()  # the inodes of sockets whose input can wait until the wake
     scratch: bool = False
 
     @property

@@ -49,7 +49,7 @@ class Requests:
             guest.Rehearse: done(lambda _: rehearsal.rehearse(self._gateways)),
             guest.Confirm: lambda _: guest.Confirmation(self._activity()),
             guest.Finish: done(_finish),
-            idle.GetUsage: lambda _: measure_usage(),
+            idle.GetUsage: lambda request: measure_usage(request.ignore),
             idle.GetSchedule: lambda _: schedule.read_schedule(),
         }
 
@@ -65,7 +65,7 @@ class Requests:
 
     def _activity(self) -> str:
         for group in groups.frozen_groups():
-            copied = [connection.inode for connection in group.connections]
+            copied = [*(connection.inode for connection in group.connections), *group.stalled]
             for original in group.originals if not group.scratch else ():
                 if not original.is_alive():
                     return f"the end of process {original.pid}"

@@ -21,8 +21,7 @@ def _endpoint(field: str) -> Endpoint:
     return Endpoint(socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed), int(port, 16))
 
 
-def outward_sockets(pid: int | str = "self") -> Iterator[Socket]:
-    """The sockets of a process's network namespace, less those that only the guest itself can reach."""
+def _sockets(pid: int | str) -> Iterator[Socket]:
     for table in ("tcp", "tcp6", "udp", "udp6"):
         try:
             rows = [line.split() for line in procfs.text(f"/proc/{pid}/net/{table}").splitlines()[1:]]
@@ -30,10 +29,23 @@ def outward_sockets(pid: int | str = "self") -> Iterator[Socket]:
             continue
         for row in rows:
             local, peer = _endpoint(row[1]), _endpoint(row[2])
-            if local.address.startswith("127.") or local.address in ("::1", peer.address if peer.port else ""):
-                continue
             state = "bound" if table.startswith("udp") else _STATES.get(int(row[3], 16), "transient")
             yield Socket(int(row[9]), table[:3], state, local, peer if peer.port else None)
+
+
+def _is_loopback(found: Socket) -> bool:
+    address = found.local.address
+    return address.startswith("127.") or address in ("::1", found.peer.address if found.peer else "")
+
+
+def outward_sockets(pid: int | str = "self") -> Iterator[Socket]:
+    """The sockets of a process's network namespace, less those that only the guest itself can reach."""
+    return (found for found in _sockets(pid) if not _is_loopback(found))
+
+
+def loopback_connections() -> tuple[int, ...]:
+    """Their inodes."""
+    return tuple(found.inode for found in _sockets("self") if found.state == "established" and _is_loopback(found))
 
 
 def holders() -> dict[int, dict[int, int]]:

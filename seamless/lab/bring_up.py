@@ -17,8 +17,9 @@ from seamless.linux.programs import run
 from seamless.linux.waiting import wait_until
 from seamless.orchestrator.settings import DaemonSettings
 from seamless.protocol.errors import Refused, SeamlessError
-from seamless.sink.image import import_sink_image
+from seamless.sink.image import SUITE, import_sink_image
 
+_QEMU_MIB = 384
 _PROGRAMS = ("libvirtd", "qemu-system-x86_64", "qemu-img", "dockerd", "ovs-vswitchd", "ip", "ethtool", "ssh")
 
 
@@ -29,14 +30,16 @@ def is_up() -> bool:
         return False
 
 
-def bring_up(vms: int, memory_mib: int, packages: Sequence[str], bridge_kind: str, report: Report) -> None:
+def bring_up(
+    vms: int, memory_mib: int, packages: Sequence[str], bridge_kind: str, report: Report, suite: str = SUITE
+) -> None:
     missing = [program for program in _PROGRAMS if not shutil.which(program)]
     if missing:
         raise Refused(f"the lab needs {', '.join(missing)}; scripts/setup in SEaMLESS's source installs them")
     if is_up():
         raise Refused("the lab is up already; run `seamless lab down` first")
     take_down()  # Whatever a crashed lab left.
-    swap_mib = vms * memory_mib + 1024
+    swap_mib = vms * (memory_mib + _QEMU_MIB)
     report(
         f"The lab adds {layout.STATE} with a {swap_mib} MiB swap file, {layout.RUN}, the cgroup {layout.CGROUP} and "
         f"the network namespaces {layout.NAME}.*. `seamless lab down` removes them, and leaves {layout.CACHE}."
@@ -44,7 +47,7 @@ def bring_up(vms: int, memory_mib: int, packages: Sequence[str], bridge_kind: st
     libvirt.registerErrorHandler(lambda *_: None, None)
     images.ensure_ssh_keys()
     sink_archive = images.sink_archive(report)
-    image = images.guest_image(packages, report) if vms else Path()
+    image = images.guest_image(packages, suite, report) if vms else Path()
     try:
         report("Starting a private libvirtd, Open vSwitch and dockerd")
         _start_services(swap_mib)
@@ -71,6 +74,16 @@ def _start_services(swap_mib: int) -> None:
         for name in ("cpuset.cpus", "cpuset.mems"):  # On cgroup v1 these start empty, and nothing could join.
             if (cgroup / "tasks").exists() and (cgroup / name).exists():
                 (cgroup / name).write_text((cgroup.parent / name).read_text())
+    if swap_mib:
+        _add_swap(swap_mib)
+    network.create_namespaces()
+    with (layout.LOGS / "supervisor.log").open("wb") as log:
+        command = ["setsid", "--fork", sys.executable, "-Pm", "seamless.lab.supervisor"]
+        subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", check=True, timeout=30)
+    _await_service("supervisor", layout.OVS_RUN / "db.sock")
+
+
+def _add_swap(swap_mib: int) -> None:
     with open(os.open(layout.SWAP_FILE, os.O_CREAT | os.O_WRONLY, 0o600), "wb") as swap:
         try:
             os.posix_fallocate(swap.fileno(), 0, swap_mib << 20)
@@ -78,11 +91,6 @@ def _start_services(swap_mib: int) -> None:
             raise Refused(f"no room for {swap_mib} MiB of swap in {layout.STATE}: {error.strerror}") from error
     run("mkswap", layout.SWAP_FILE)
     run("swapon", layout.SWAP_FILE)
-    network.create_namespaces()
-    with (layout.LOGS / "supervisor.log").open("wb") as log:
-        command = ["setsid", "--fork", sys.executable, "-Pm", "seamless.lab.supervisor"]
-        subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", check=True, timeout=30)
-    _await_service("supervisor", layout.OVS_RUN / "db.sock")
 
 
 def _configure_daemon() -> None:
@@ -91,6 +99,7 @@ def _configure_daemon() -> None:
         f'[daemon]\nsocket = "{layout.SOCKET}"\nstate_dir = "{layout.STATE}/daemon"\n'
         f'libvirt_uri = "{layout.LIBVIRT_URI}"\ndocker_host = "{layout.DOCKER_HOST}"\n'
         f'ovs_run_dir = "{layout.OVS_RUN}"\n'
+        '[defaults]\nupdate_window = "off"  # The lab has no way to a mirror.\n'
     )
     draft.rename(layout.CONFIG)
 

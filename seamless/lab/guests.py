@@ -103,7 +103,8 @@ def start_guest(vm: layout.Station, image: Path, memory_mib: int, network: str, 
         shutil.copy(disk, folder / "disk.qcow2")
 
     # A saved VM can be restored on either kind of bridge, but only by the QEMU that saved it.
-    recipe = (_domain_xml(vm, image, memory_mib, ""), connection.getVersion(), (image / "complete").stat().st_mtime)
+    hardware = _domain_xml(vm, image, memory_mib, "").replace(str(layout.STATE), "").replace(f"/{layout.NAME}<", "<")
+    recipe = (hardware, connection.getVersion(), (image / "complete").stat().st_mtime)
     saved = cached(vm.name, recipe, boot_and_save, report, f"Booting {vm.name} under {accelerator()}")
     report(f"Restoring {vm.name} at {vm.ipv4}: {memory_mib} MiB, {accelerator()}")
     shutil.copy(saved / "disk.qcow2", disk)

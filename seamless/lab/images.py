@@ -1,8 +1,10 @@
 """Build the lab's images, once."""
 
+import contextlib
+import fcntl
 import hashlib
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from seamless.lab import layout
@@ -22,23 +24,33 @@ _MASKED_UNITS = ("serial-getty@ttyS0", "getty-static", "getty@tty1", "systemd-ne
 def cached(name: str, recipe: object, build: Callable[[Path], None], report: Report, doing: str) -> Path:
     """The directory that `build` fills, made again only when the recipe changes."""
     folder = layout.CACHE / f"{name}-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]}"
-    if not (folder / "complete").exists():
-        report(f"{doing} (once; cached in {folder})")
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True, mode=0o700)
-        try:
-            build(folder)
-        except BaseException:
+    with _alone(name):
+        if not (folder / "complete").exists():
+            report(f"{doing} (once; cached in {folder})")
             shutil.rmtree(folder, ignore_errors=True)
-            raise
-        (folder / "complete").touch()
+            folder.mkdir(mode=0o700)
+            try:
+                build(folder)
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+            (folder / "complete").touch()
     return folder
 
 
+@contextlib.contextmanager
+def _alone(name: str) -> Iterator[None]:
+    """Another lab may be building the same thing."""
+    layout.CACHE.mkdir(parents=True, exist_ok=True)
+    with (layout.CACHE / f".{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def ensure_ssh_keys() -> None:
-    for key in (layout.SSH_KEY, layout.SSH_HOST_KEY):
-        if not key.exists():
-            key.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with _alone("ssh"):
+        for key in (key for key in (layout.SSH_KEY, layout.SSH_HOST_KEY) if not key.exists()):
+            key.parent.mkdir(exist_ok=True, mode=0o700)
             run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "lab", "-f", key)
 
 
@@ -49,14 +61,14 @@ def sink_archive(report: Report) -> Path:
     return cached("sink", SUITE, build, report, "Building the sink's image") / "sink.tar"
 
 
-def guest_image(packages: Iterable[str], report: Report) -> Path:
+def guest_image(packages: Iterable[str], suite: str, report: Report) -> Path:
     """A directory with `disk.raw`, `vmlinuz` and `initrd.img`."""
     wanted = sorted({*_GUEST_PACKAGES, *packages})
     files = _guest_files()
 
     def build(folder: Path) -> None:
         root = folder / "root"
-        bootstrap(root, wanted)
+        bootstrap(root, wanted, suite=suite)
         write_files(root, files)
         for unit in _MASKED_UNITS:
             (root / f"etc/systemd/system/{unit}.service").symlink_to("/dev/null")
@@ -70,7 +82,7 @@ def guest_image(packages: Iterable[str], report: Report) -> Path:
         run("mkfs.ext4", "-q", "-E", "lazy_itable_init=0", "-d", root, folder / "disk.raw", "8G", timeout=600)
         shutil.rmtree(root)
 
-    return cached("guest", (SUITE, wanted, files, _MASKED_UNITS), build, report, "Building the Debian 13 guest")
+    return cached("guest", (suite, wanted, files, _MASKED_UNITS), build, report, f"Building the {suite} guest")
 
 
 def ssh_files() -> dict[str, str]:

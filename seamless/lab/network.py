@@ -31,8 +31,10 @@ def ovs_vsctl(*arguments: str) -> str:
     return run("ovs-vsctl", f"--db=unix:{layout.OVS_RUN}/db.sock", "--retry", "--timeout=25", *arguments)
 
 
-def plug_in(station: layout.Station, namespace: str, kind: str, device: str = "eth0") -> str:
-    """Give a namespace an interface on the lab's bridge, and return the name of the bridge's port."""
+def plug_in(
+    station: layout.Station, namespace: str, kind: str, device: str = "eth0", bridge: str = layout.BRIDGE
+) -> str:
+    """Give a namespace an interface on a bridge of the lab's, and return the name of the bridge's port."""
     port, host, inside = f"port{station.number}", ("ip", "-n", layout.HOST_NETNS), ("ip", "-n", namespace)
     run(*host, "link", "add", port, "up", "type", "veth", "peer", device, "address", station.mac, "netns", namespace)
     # Open vSwitch's user-space datapath would pass on frames whose checksums were left to the hardware.
@@ -41,9 +43,9 @@ def plug_in(station: layout.Station, namespace: str, kind: str, device: str = "e
     run(*inside, "address", "add", f"{station.ipv6}/64", "dev", device, "nodad")
     run(*inside, "link", "set", device, "up")
     if kind == "ovs":
-        ovs_vsctl("add-port", layout.BRIDGE, port)
+        ovs_vsctl("add-port", bridge, port)
     else:
-        run(*host, "link", "set", port, "master", layout.BRIDGE)
+        run(*host, "link", "set", port, "master", bridge)
     return port
 
 

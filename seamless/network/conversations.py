@@ -1,11 +1,14 @@
 """What the gate has seen of each flow: enough to answer a keep-alive probe, or to reset a connection."""
 
+import time
 from dataclasses import dataclass
 
 from seamless.network.frames import ACK, FIN, RST, SYN, Flow, Kind, Packet, tcp_reply
 from seamless.network.hold import Held
 
 _MOST_FLOWS = 20_000
+_FIRST_CLIENT_PORT = 1024
+_BURST_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,12 @@ class Conversations:
         if held.packet.length:
             self.moved.add(held.packet.inbound_flow())
 
+    def answers_guest(self, packet: Packet) -> bool:
+        """A datagram from a server that the guest has just asked, as it asks for the time or a name."""
+        return (
+            packet.kind is Kind.UDP and packet.source_port < _FIRST_CLIENT_PORT and packet.inbound_flow() in self.sent
+        )
+
     def timestamp(self, flow: Flow) -> int | None:
         last = self.sent.get(flow)
         return last.timestamp if last else None
@@ -52,3 +61,20 @@ class Conversations:
         """If the peer has received more since it last acknowledged, it asks again and the VM's kernel resets it."""
         if last := self._last_for_sink.get(flow):
             last.nic.to_network(tcp_reply(last.packet, RST, last.packet.ack, 0, 0))
+
+
+class HeartbeatMeter:
+    """Tells use from heartbeats, which queue up in the sink, by how much a connection brings in one burst."""
+
+    def __init__(self, most_bytes: int | None) -> None:
+        self._most_bytes = most_bytes
+        self._bursts: dict[Flow, tuple[float, int]] = {}
+
+    def over(self, packet: Packet) -> bool:
+        if self._most_bytes is None or packet.kind is not Kind.TCP or not packet.length:
+            return False
+        now = time.monotonic()
+        began, size = self._bursts.get(packet.inbound_flow(), (now, 0))
+        began, size = (began, size + packet.length) if now - began < _BURST_SECONDS else (now, packet.length)
+        self._bursts[packet.inbound_flow()] = (began, size)
+        return size > self._most_bytes

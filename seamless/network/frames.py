@@ -14,6 +14,8 @@ _ECHO_REQUESTS = {(socket.IPPROTO_ICMP, 8), (socket.IPPROTO_ICMPV6, 128)}
 _NEIGHBOUR_DISCOVERY = (135, 136)
 _TCP_HEADER = struct.Struct("!HHIIBBHHH")
 _TIMESTAMP_OPTION = 8
+# Initiation, response and cookie, by their first four bytes and their length.
+_WIREGUARD_HANDSHAKES = {(b"\1\0\0\0", 148), (b"\2\0\0\0", 92), (b"\3\0\0\0", 64)}
 
 
 class Kind(enum.Enum):
@@ -129,6 +131,15 @@ def _timestamp(options: bytes) -> int | None:
             return int.from_bytes(options[2:6])
         options = options[1 if options[0] == 1 else max(2, options[1]) :]
     return None
+
+
+def is_wireguard_keepalive(packet: Packet) -> bool:
+    """A transport message with nothing in it."""
+    return packet.kind is Kind.UDP and (packet.payload[:4], packet.length) == (b"\4\0\0\0", 32)
+
+
+def is_wireguard_handshake(packet: Packet) -> bool:
+    return packet.kind is Kind.UDP and (packet.payload[:4], packet.length) in _WIREGUARD_HANDSHAKES
 
 
 def tcp_reply(

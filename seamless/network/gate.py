@@ -10,7 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
-from seamless.network.conversations import Conversations
+from seamless.network.conversations import Conversations, HeartbeatMeter
 from seamless.network.diversion import Diversion
 from seamless.network.frames import FIN, RST, URG, Flow, Kind, Packet, arp_probe, parse
 from seamless.network.hold import MOST_FRAMES, Held, Hold
@@ -28,7 +28,11 @@ class Gate:
         rules: Rules,
         on_activity: Callable[[str], None],
         answer_ignored: Callable[[Packet], bytes | None],
+        on_upkeep: Callable[[str], None] = lambda _: None,
+        heartbeat_max_bytes: int | None = None,
     ) -> None:
+        self._on_upkeep = on_upkeep
+        self._heartbeats = HeartbeatMeter(heartbeat_max_bytes)
         self._rules = rules
         self._on_activity = on_activity
         self._answer_ignored = answer_ignored
@@ -129,7 +133,9 @@ class Gate:
         if packet.kind is Kind.UDP and self._rules.ignores(packet.source):
             return
         # The sink's sockets stay established, so that there is one state to carry home.
-        if token in self._in_sink and (packet.flags & (FIN | RST | URG) or packet.opens):
+        if token in self._in_sink and (
+            packet.flags & (FIN | RST | URG) or packet.opens or self._heartbeats.over(packet)
+        ):
             self._on_activity(packet.describe())
         elif token in self._in_sink and not self._hold.has(token):
             if packet.kind is Kind.UDP:
@@ -153,16 +159,19 @@ class Gate:
         elif verdict is Verdict.WAKE:
             self._hold.add(None, held)
             self._on_activity(packet.describe())
+        elif verdict is Verdict.UPKEEP:
+            self._hold.add(None, held)
+            self._on_upkeep(f"a WireGuard handshake from {packet.source}")
 
     def _watch(self, packet: Packet, flow: Flow, description: str) -> None:
         """While the VM still runs it serves everything, and use of it turns the park round."""
-        if not (packet.opens or packet.length) or self._rules.ignores(flow.peer):
+        if not (packet.opens or packet.length) or self._rules.is_background(flow):
             return
         if not packet.opens and self._rules.socket_for(flow) in self._candidates:
             self._candidate_bytes += packet.length
             if self._candidate_bytes <= _KEEPALIVE_BUDGET_BYTES:
                 return
-        if not self.conversations.probe_reply(packet):
+        if not (self.conversations.probe_reply(packet) or self.conversations.answers_guest(packet)):
             self._on_activity(description)
 
     def from_vm(self, nic: Diversion, frame: bytes) -> None:

@@ -6,7 +6,7 @@ import ipaddress
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from seamless.network.frames import Flow, Kind, Packet
+from seamless.network.frames import Flow, Kind, Packet, is_wireguard_handshake, is_wireguard_keepalive
 from seamless.protocol.inventory import Firewall, Socket
 
 _WILDCARDS = ("0.0.0.0", "::")
@@ -18,11 +18,13 @@ class Plan:
     guest_addresses: tuple[str, ...]  # those, and the ones on VLANs, tunnels and inner bridges
     sockets: tuple[Socket, ...]
     firewall: Firewall
+    background: tuple[Socket, ...] = ()  # connections that ignored processes opened
 
 
 class Verdict(enum.Enum):
     SINK = "the sink's kernel answers"
     WAKE = "only the VM can answer"
+    UPKEEP = "only the VM can answer, but nobody is using it"
     DROP = "nobody would answer"
 
 
@@ -43,6 +45,7 @@ class Rules:
         self._sink_addresses = frozenset(plan.sink_addresses)
         self._guest_addresses = frozenset(plan.guest_addresses)
         self._sockets = frozenset(map(flow_of, plan.sockets))
+        self._background = frozenset(map(flow_of, plan.background))
         self._firewall = plan.firewall
         self._ignored = ignored
         self._published: list[tuple[str, range]] = []
@@ -54,20 +57,27 @@ class Rules:
     def ignores(self, address: str) -> bool:
         return bool(self._ignored and address) and any(ipaddress.ip_address(address) in each for each in self._ignored)
 
+    def is_background(self, flow: Flow) -> bool:
+        return flow in self._background or self.ignores(flow.peer)
+
     def socket_for(self, flow: Flow) -> Flow | None:
         return next((key for key in lookups(flow) if key in self._sockets), None)
 
     def judge(self, packet: Packet, answered: Collection[Flow | str]) -> Verdict:
         """For a packet that no copy takes. `answered` has the flows, and the pingers, that the VM has sent to."""
         if packet.kind is Kind.NEIGHBOUR:
-            if packet.destination in self._guest_addresses - self._sink_addresses:
+            if packet.destination in self._guest_addresses and packet.destination not in self._sink_addresses:
                 return Verdict.WAKE
             return Verdict.DROP if packet.tagged else Verdict.SINK
         if packet.multicast or packet.kind is Kind.OTHER:
             # Switches that snoop ask who listens to which group, and NDP depends on the answer.
             return Verdict.SINK if packet.kind is Kind.ICMP and not packet.tagged else Verdict.DROP
         verdict = self._judge_unicast(packet, answered)
-        return Verdict.DROP if verdict is Verdict.WAKE and self.ignores(packet.source) else verdict
+        if verdict is not Verdict.WAKE:
+            return verdict
+        if self.is_background(packet.inbound_flow()) or is_wireguard_keepalive(packet):
+            return Verdict.DROP
+        return Verdict.UPKEEP if is_wireguard_handshake(packet) else verdict
 
     def _judge_unicast(self, packet: Packet, answered: Collection[Flow | str]) -> Verdict:
         firewall = self._firewall

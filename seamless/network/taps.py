@@ -7,6 +7,7 @@ import ipaddress
 import os
 import socket
 import struct
+from collections.abc import Iterator
 from pathlib import Path
 
 from pyroute2 import IPRoute, NetlinkError
@@ -20,18 +21,21 @@ _IFF_TAP, _IFF_NO_PI = 0x2, 0x1000
 _IFA_F_NODAD, _RTNH_F_ONLINK, _SCOPE_LINK = 0x2, 0x4, 253
 
 
-def open_tap(name: str, index: int = 0) -> int:
-    """Create the device in this thread's network namespace, or attach to it."""
+@contextlib.contextmanager
+def _opening(name: str, index: int = 0) -> Iterator[int]:
+    """Create the device in this thread's network namespace, or attach to it. It stays open unless the block fails."""
     tap = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
     try:
         if index:
             fcntl.ioctl(tap, _TUNSETIFINDEX, struct.pack("I", index))
         fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", os.fsencode(name), _IFF_TAP | _IFF_NO_PI))
         fcntl.ioctl(tap, _TUNSETPERSIST, 1)
-    except OSError:
+        yield tap
+    except BaseException as error:
         os.close(tap)
+        if isinstance(error, (NetlinkError, OSError, ValueError, struct.error)):
+            raise SeamlessError(f"the interface {name} cannot be set up: {error}") from error
         raise
-    return tap
 
 
 def _set(family: str, device: str, **settings: int) -> None:
@@ -42,9 +46,8 @@ def _set(family: str, device: str, **settings: int) -> None:
 
 def open_gate_tap(name: str, like: str) -> int:
     """A tap on which the host's own stack stays silent, with the MTU of the VM's."""
-    tap = open_tap(name)
-    _set("ipv6", name, disable_ipv6=1)
-    with IPRoute() as netlink:
+    with _opening(name) as tap, IPRoute() as netlink:
+        _set("ipv6", name, disable_ipv6=1)
         mtu = next((netlink.link("get", index=index)[0].get("mtu") for index in netlink.link_lookup(ifname=like)), None)
         netlink.link("set", ifname=name, state="up", arp=False, **({"mtu": mtu} if mtu else {}))
     return tap
@@ -66,16 +69,11 @@ def open_sink_tap(network: str, interface: Interface) -> int:
     if not interface.name.isprintable() or any(character in interface.name for character in "/%"):
         raise SeamlessError(f"the guest has an interface with the impossible name {interface.name!r}")
     with libc.in_network(network):
-        if interface.name in (name for _, name in socket.if_nameindex()):
-            return open_tap(interface.name)
-        taken = interface.index in (index for index, _ in socket.if_nameindex())
-        tap = open_tap(interface.name, 0 if taken else interface.index)
-        try:
-            _configure(interface)
-        except (NetlinkError, ValueError, OSError) as error:
-            os.close(tap)
-            raise SeamlessError(f"the sink cannot take over the guest's {interface.name}: {error}") from error
-        return tap
+        names = dict(socket.if_nameindex())
+        with _opening(interface.name, 0 if interface.index in names else interface.index) as tap:
+            if interface.name not in names.values():
+                _configure(interface)
+    return tap
 
 
 def _configure(interface: Interface) -> None:

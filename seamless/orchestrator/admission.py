@@ -2,10 +2,13 @@
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
+from seamless.linux.waiting import wait_until
 from seamless.orchestrator.settings import DaemonSettings
 from seamless.protocol.errors import SeamlessError
 
@@ -13,6 +16,13 @@ log = logging.getLogger(__name__)
 # After this a wake goes ahead and the kernel swaps, which is better than a client that times out.
 _MOST_WAIT_FOR_ROOM_SECONDS = 20
 _MOST_YIELD_SECONDS = 2
+_FAULTING_IN_SECONDS = 3  # A woken VM's pages come back as it touches them, so its claim outlasts the wake.
+
+
+@dataclass
+class _Promise:
+    size_bytes: int
+    until: float = math.inf
 
 
 class Admission:
@@ -28,7 +38,8 @@ class Admission:
         self._idlest = idlest
         self._park = park
         self._changed = threading.Condition()
-        self._parks = self._wakes = self._promised_bytes = 0
+        self._parks = self._wakes = 0
+        self._promises: list[_Promise] = []
 
     @contextlib.contextmanager
     def parking(self, proceed: Callable[[], None]) -> Iterator[None]:
@@ -45,37 +56,43 @@ class Admission:
                 self._parks -= 1
                 self._changed.notify_all()
 
-    def yield_to_wakes(self) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._wakes, _MOST_YIELD_SECONDS)
+    def yield_to_wakes(self, interrupted: Callable[[], bool] = bool) -> None:
+        wait_until(lambda: not self._wakes or interrupted(), _MOST_YIELD_SECONDS, 0.002)
 
-    def shortfall_bytes(self, needed_bytes: int) -> int:
-        room = self._available_bytes() - self._settings().memory_reserve_bytes - self._promised_bytes
-        return max(0, needed_bytes - room)
+    def shortfall_bytes(self) -> int:
+        """What the wakes under way, and those that have only just ended, need beyond the host's room."""
+        with self._changed:
+            self._promises = [each for each in self._promises if each.until > time.monotonic()]
+            promised_bytes = sum(each.size_bytes for each in self._promises)
+        return max(0, promised_bytes + self._settings().memory_reserve_bytes - self._available_bytes())
 
     @contextlib.contextmanager
     def waking(self, vm: str, needed_bytes: int) -> Iterator[None]:
-        if needed_bytes and self.shortfall_bytes(needed_bytes):
-            maker = threading.Thread(target=self._make_room, args=(vm, needed_bytes), daemon=True)
-            maker.start()
-            maker.join(_MOST_WAIT_FOR_ROOM_SECONDS)
+        promise = _Promise(needed_bytes)
+        with self._changed:
+            self._promises.append(promise)
+        try:
+            if needed_bytes and self.shortfall_bytes():
+                maker = threading.Thread(target=self._make_room, args=(vm,), daemon=True)
+                maker.start()
+                maker.join(_MOST_WAIT_FOR_ROOM_SECONDS)
+        except (OSError, RuntimeError) as error:  # Nothing may stand in the way of the wake itself.
+            log.error("cannot make room: %s", error, extra={"vm": vm})
         with self._changed:
             self._wakes += 1
-            self._promised_bytes += needed_bytes
         try:
             yield
         finally:
             with self._changed:
                 self._wakes -= 1
-                self._promised_bytes -= needed_bytes
-                self._changed.notify_all()
+                promise.until = time.monotonic() + _FAULTING_IN_SECONDS
 
-    def _make_room(self, vm: str, needed_bytes: int) -> None:
+    def _make_room(self, vm: str) -> None:
         deadline = time.monotonic() + _MOST_WAIT_FOR_ROOM_SECONDS
         for idle in self._idlest():
-            if not self.shortfall_bytes(needed_bytes) or time.monotonic() > deadline:
+            if not self.shortfall_bytes() or time.monotonic() > deadline:
                 break
             with contextlib.suppress(SeamlessError):  # Its own event says why.
                 self._park(idle, "it was idle, and another VM needed the memory to wake")
-        if shortfall := self.shortfall_bytes(needed_bytes):
+        if shortfall := self.shortfall_bytes():
             log.warning("waking with %d MiB too little memory available", shortfall >> 20, extra={"vm": vm})

@@ -8,9 +8,9 @@ from seamless.orchestrator.choose import choose
 from seamless.orchestrator.host import Host
 from seamless.orchestrator.record import ParkRecord
 from seamless.orchestrator.settings import MIB, VmSettings
+from seamless.orchestrator.vetting import discover
 from seamless.protocol import guest
 from seamless.protocol.errors import Refused
-from seamless.protocol.inventory import Inventory
 from seamless.swap_suspend import balloon
 from seamless.swap_suspend.cap import Cap
 from seamless.swap_suspend.machine import Hardware, Machine
@@ -38,7 +38,7 @@ def check(host: Host, machine: Machine, agent: AgentLink, settings: VmSettings) 
 
     agent.use(hardware.agent_channel, hardware.pid)
     agent.greet()
-    inventory = agent.ask(guest.Discover(), Inventory)
+    inventory = discover(agent)
     if inventory.inhibitors:
         raise Refused(f"the guest inhibits parking: {'; '.join(inventory.inhibitors[:3])}")
     cap = Cap.of(hardware.pid)
@@ -54,6 +54,7 @@ def check(host: Host, machine: Machine, agent: AgentLink, settings: VmSettings) 
         copy_obstacle=choice.copy_obstacle,
         cap=cap,
         awake_bytes=cap.charged_bytes(),
+        swapped_bytes=procfs.size_bytes(procfs.fields(f"/proc/{hardware.pid}/status")["VmSwap"]),
     )
 
 

@@ -2,16 +2,18 @@
 
 import ipaddress
 import secrets
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from seamless.network.plan import Plan
+from seamless.orchestrator.idle.process_rules import rule_for
 from seamless.orchestrator.record import CopyGroup
 from seamless.orchestrator.settings import MIB, VmSettings
 from seamless.protocol.api import GatewayStatus
-from seamless.protocol.inventory import Interface, Inventory, Process, Socket
+from seamless.protocol.inventory import Firewall, Interface, Inventory, Process, Socket
 from seamless.protocol.nic import Nic
+from seamless.protocol.state import Endpoint
 from seamless.sink.cpu import cpu_obstacle
 from seamless.sink.file_cache import BYTES_PER_VM
 
@@ -37,23 +39,33 @@ def _addresses(interfaces: Iterable[Interface]) -> tuple[str, ...]:
 def choose(inventory: Inventory, nics: Sequence[Nic], settings: VmSettings, host_flags: Collection[str]) -> Choice:
     usable = [each for each in inventory.interfaces if each.plain and each.addresses]
     interfaces = tuple(filter(None, (next((each for each in usable if each.mac == nic.mac), None) for nic in nics)))
-    plan = Plan(_addresses(interfaces), _addresses(inventory.interfaces), inventory.sockets, inventory.firewall)
+    processes = {process.pid: process for process in inventory.processes}
+    ignored = {pid for pid, each in processes.items() if rule_for(settings, each.name, each.unit)[0] == "ignore"}
+    served = {(each.protocol, each.local.port) for each in inventory.sockets if not each.peer}
+    # Only what an ignored process opened itself is background. Its listening ports still wake the VM.
+    background = tuple(
+        each
+        for each in inventory.sockets
+        if each.peer and each.pids and ignored >= set(each.pids) and (each.protocol, each.local.port) not in served
+    )
+    addresses = (_addresses(interfaces), _addresses(inventory.interfaces))
+    plan = Plan(*addresses, inventory.sockets, inventory.firewall, background)
     inner_routes = (
         route.destination for each in inventory.interfaces if each not in interfaces for route in each.routes
     )
     inward = ("127.0.0.0/8", "0.0.0.0/32", "::/127", *plan.guest_addresses, *inner_routes)
 
     reachable = [each for each in inventory.sockets if each.local.address in (*plan.sink_addresses, *_WILDCARDS)]
-    processes = {process.pid: process for process in inventory.processes}
     guest_obstacle = _guest_obstacle(inventory, settings, host_flags)
+    sharers = _unconnected_udp(inventory.sockets)
     groups: list[CopyGroup] = []
     gateways: list[GatewayStatus] = []
     for pids, sockets in _connected(each for each in reachable if _wants_copy(each, settings)):
         members = [processes[pid] for pid in pids if pid in processes]
         name = members[0].name if members else "unknown"
-        obstacle = guest_obstacle or _obstacle(members, sockets, inventory, settings)
-        if not obstacle and sum(len(group.pids) for group in groups) + len(pids) > MOST_COPIES:
-            obstacle = f"the VM has {MOST_COPIES} copies already"
+        full = sum(len(group.pids) for group in groups) + len(pids) > MOST_COPIES
+        obstacle = guest_obstacle or _obstacle(members, sockets, inventory.firewall, sharers, settings)
+        obstacle = obstacle or (f"the VM has {MOST_COPIES} copies already" if full else "")
         if not obstacle:
             groups.append(CopyGroup(secrets.token_hex(8), name, pids, sockets))
         reason = obstacle or "it has an open connection or a bound UDP port"
@@ -88,8 +100,9 @@ def _connected(sockets: Iterable[Socket]) -> list[tuple[tuple[int, ...], tuple[S
                 pids |= other_pids
                 members += other_members
                 components.update(dict.fromkeys(other_pids, (pids, members)))
-    distinct = {min(pids): (tuple(sorted(pids)), tuple(members)) for pids, members in components.values()}
-    return sorted(distinct.values(), key=lambda found: (all(each.protocol == "udp" for each in found[1]), found[0]))
+    distinct = {id(pids): (pids, members) for pids, members in components.values()}.values()
+    groups = [(tuple(sorted(pids)), tuple(members)) for pids, members in distinct]
+    return sorted(groups, key=lambda found: (all(each.protocol == "udp" for each in found[1]), found[0]))
 
 
 def _guest_obstacle(inventory: Inventory, settings: VmSettings, host_flags: Collection[str]) -> str:
@@ -100,27 +113,34 @@ def _guest_obstacle(inventory: Inventory, settings: VmSettings, host_flags: Coll
     return inventory.copy_obstacle or cpu_obstacle(inventory.cpu_flags, host_flags)
 
 
-def _obstacle(members: list[Process], sockets: Sequence[Socket], inventory: Inventory, settings: VmSettings) -> str:
+def _obstacle(
+    members: list[Process],
+    sockets: Sequence[Socket],
+    firewall: Firewall,
+    sharers: Counter[Endpoint],
+    settings: VmSettings,
+) -> str:
     obstacles = [*(process.obstacle for process in members), *(socket.obstacle for socket in sockets)]
     if any(obstacles) or not members:
         return next(filter(None, obstacles), "its process has ended")
-    for pattern in settings.guard_processes:
-        if any(fnmatchcase(name, pattern) for process in members for name in (process.name, process.unit)):
-            return f"it matches {pattern!r} in guard_processes"
+    for rule, pattern in (rule_for(settings, process.name, process.unit) for process in members):
+        if rule in ("guard", "ignore"):
+            return f"it matches {pattern!r} in {rule}_processes"
     if (size := sum(process.private_bytes for process in members)) > settings.copy_max_bytes:
         return f"its {size // MIB} MiB of memory are more than copy_max ({settings.copy_max_bytes // MIB} MiB)"
     if sum({file.key: file.size_bytes for process in members for file in process.files}.values()) > BYTES_PER_VM // 2:
         return "the files that it maps are too large to send"
     if len(sockets) > _MOST_SOCKETS:
         return f"it has more than {_MOST_SOCKETS} connections"
-    if inventory.firewall.filters and any(socket.protocol == "udp" for socket in sockets):
+    if firewall.filters and any(socket.protocol == "udp" for socket in sockets):
         return "the guest has a firewall, which must judge each datagram to its UDP port"
-    shared = {
-        each.local for each in inventory.sockets if each.protocol == "udp" and not each.peer and each not in sockets
-    }
-    if any(socket.protocol == "udp" and not socket.peer and socket.local in shared for socket in sockets):
+    if any(count < sharers[port] for port, count in _unconnected_udp(sockets).items()):
         return "it shares its UDP port with another process"
     return ""
+
+
+def _unconnected_udp(sockets: Iterable[Socket]) -> Counter[Endpoint]:
+    return Counter(each.local for each in sockets if each.protocol == "udp" and not each.peer)
 
 
 def _ports(sockets: Iterable[Socket]) -> tuple[str, ...]:

@@ -58,7 +58,9 @@ def _restore(parking: Parking, restorer: Restorer, group: CopyGroup, inward_netw
     allowed = parking.settings.hold_deadline_seconds
     deadline, inodes = time.monotonic() + allowed, tuple(socket.inode for socket in group.sockets)
     faults.point("park.checkpoint")
-    request = guest.Checkpoint(group.token, group.pids, inodes, allowed)
+    request = guest.Checkpoint(
+        group.token, group.pids, inodes, allowed, parking.settings.heartbeat_max_bytes is not None
+    )
     snapshot = parking.agent.ask(request, Snapshot, allowed + _GRACE_SECONDS)
     if len(snapshot.processes) > len(group.pids) or [state.inode for state in snapshot.sockets] != list(inodes):
         raise BadMessage("the agent's checkpoint is of other processes or sockets than were asked for")

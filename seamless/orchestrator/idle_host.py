@@ -8,7 +8,7 @@ from seamless.orchestrator import reports
 from seamless.orchestrator.lifecycle import Lifecycle
 from seamless.orchestrator.settings import VmSettings
 from seamless.protocol.errors import Refused, SeamlessError
-from seamless.protocol.idle import GetSchedule, GetUsage, Schedule, Usage
+from seamless.protocol.idle import NOTHING_IGNORED, GetSchedule, GetUsage, IgnoreRules, Schedule, Usage
 
 if TYPE_CHECKING:
     from seamless.orchestrator.daemon import Daemon
@@ -42,9 +42,9 @@ class DaemonAsIdleHost:
     def taps(self, name: str) -> tuple[str, ...]:
         return tuple(nic.tap for nic in self._daemon.lifecycle(name).vm.machine.hardware().nics)
 
-    def usage(self, name: str) -> Usage:
+    def usage(self, name: str, ignore: IgnoreRules = NOTHING_IGNORED) -> Usage:
         lifecycle = self._awake(name)
-        usage = lifecycle.vm.agent.ask(GetUsage(), Usage, _SAMPLE_SECONDS)
+        usage = lifecycle.vm.agent.ask(GetUsage(ignore), Usage, _SAMPLE_SECONDS)
         return dataclasses.replace(usage, inhibitors=(*lifecycle.kept_awake, *usage.inhibitors))
 
     def schedule(self, name: str) -> Schedule:

@@ -63,14 +63,16 @@ class Lifecycle:
         def report(step: str, message: str) -> None:
             progress(Progress(self.vm.name, step, message))
 
-        with self._starting:
-            cycle = self.cycle
-            if cycle and (cycle.parking.trigger or cycle.state not in ("parking", "parked")):
-                cycle.ended.wait()
-                cycle = None
-            if not cycle:
-                report("check", "Checking the VM, its agent and the host")
-                cycle = self._begin(Parking(self._host, self.vm, settings, self.check(settings)), reason, report)
+        while True:
+            with self._starting:
+                if not (cycle := self.cycle):
+                    report("check", "Checking the VM, its agent and the host")
+                    cycle = self._begin(Parking(self._host, self.vm, settings, self.check(settings)), reason, report)
+                    break
+            if not cycle.parking.trigger:
+                break
+            if not cycle.ended.wait(_WAKE_SECONDS):
+                raise Refused(f"cannot park {self.vm.name}: its last wake is not tidied up; see the daemon's log")
         cycle.settled.wait()
         if cycle.failure:
             raise cycle.failure
@@ -154,11 +156,11 @@ class Lifecycle:
     def _wake(self, cycle: Cycle) -> None:
         parking = cycle.parking
         cycle.state, record = "waking", parking.record
-        needed_bytes = record.awake_bytes if parking.slept and record.strategy != "ram" else 0
+        trigger = parking.trigger or Trigger("failure", "unknown")
+        needed_bytes = record.awake_bytes if parking.slept and trigger.kind != "outside" else 0
         with self._host.admission.waking(self.vm.name, needed_bytes):
             parking.note(state="waking")
             phases = wake(parking)
-        trigger = parking.trigger or Trigger("failure", "unknown")
         report = WakeReport(trigger.cause, time.monotonic() - trigger.at, trigger.kind, time.time(), phases)
         if parking.slept:
             self._remember(wakes=self.history.wakes + 1, last_wake=report, gateways=parking.record.gateways)

@@ -8,6 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, start_http_
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from seamless.orchestrator.metrics_access import may_read
 from seamless.orchestrator.service import Service
 from seamless.protocol.api import VmStatus, WakeReport
 from seamless.protocol.errors import Refused, SeamlessError
@@ -63,6 +64,7 @@ class Metrics:
             server, _thread = start_http_server(int(port), host.strip("[]"), self.registry)
         except (OSError, ValueError, OverflowError) as error:
             raise Refused(f"cannot serve metrics on {listen}: {error}; change metrics_listen") from error
+        server.verify_request = may_read  # type: ignore[method-assign, assignment]
         self.close()
         self._server = server
         return server.server_port

@@ -13,6 +13,7 @@ from seamless.orchestrator.choose import Choice, choose
 from seamless.orchestrator.idle.alarms import next_wake
 from seamless.orchestrator.parking import Parking
 from seamless.orchestrator.settings import MIB
+from seamless.orchestrator.vetting import discover
 from seamless.protocol import guest
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.idle import GetSchedule, Schedule
@@ -20,7 +21,7 @@ from seamless.protocol.inventory import Inventory
 from seamless.sink.restore import Restorer
 
 _SINK_BASE_BYTES = 64 * MIB
-_FILE_SECONDS = 120
+_FILES_SECONDS = 60
 # The guest's clock runs while its gateways are frozen, and their watchdogs with it.
 _MOST_COPYING_SECONDS = guest.ABANDONED_SECONDS / 2
 
@@ -37,7 +38,7 @@ class Step:
 def _ask_guest(parking: Parking) -> None:
     parking.agent.tell(guest.BeforePark())
     schedule = parking.agent.ask(GetSchedule(), Schedule)
-    if alarm := next_wake(schedule, parking.settings, datetime.now().astimezone()):
+    if alarm := next_wake(schedule, parking.settings, datetime.now().astimezone(), name=parking.vm.name):
         parking.update(alarm_at=time.time() + alarm.in_seconds, alarm_cause=alarm.cause)
 
 
@@ -48,7 +49,7 @@ def _finish_in_guest(parking: Parking) -> None:
 
 
 def _discover(parking: Parking) -> tuple[Inventory, Choice]:
-    inventory = parking.agent.ask(guest.Discover(), Inventory)
+    inventory = discover(parking.agent)
     choice = choose(inventory, parking.record.hardware.nics, parking.settings, procfs.cpu_flags())
     parking.update(plan=choice.plan, gateways=choice.gateways)
     parking.gate.expect(parking.rules(), (flow_of(socket) for group in choice.groups for socket in group.sockets))
@@ -63,10 +64,13 @@ def _start_sink(parking: Parking) -> None:
     limit_bytes = _SINK_BASE_BYTES + parking.settings.copy_max_bytes * len(choice.groups) * 2
     sink = parking.host.containers.start(parking.record.sink_name, limit_bytes)
     parking.update(sink=sink, interfaces=choice.interfaces)
+    deadline = time.monotonic() + _FILES_SECONDS
     for file in (file for process in copied for file in process.files):
         parking.proceed()
+        if time.monotonic() > deadline:
+            break
         with contextlib.suppress(SeamlessError, OSError):  # It is tried again at the checkpoint, which can say why.
-            copies.fetch_file(parking, file, time.monotonic() + _FILE_SECONDS)
+            copies.fetch_file(parking, file, deadline)
 
 
 def _remove_sink(parking: Parking) -> None:

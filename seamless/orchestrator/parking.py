@@ -56,7 +56,13 @@ class Parking:
         self.trigger: Trigger | None = None
         self.attention = threading.Event()  # set by a trigger, and by news from libvirt
         self.nics = host.diversions(record.hardware)
-        self.gate = Gate(self.rules(), functools.partial(self.wake_for, "traffic"), self._answer_monitor)
+        self.gate = Gate(
+            self.rules(),
+            functools.partial(self.wake_for, "traffic"),
+            self._answer_monitor,
+            functools.partial(self.wake_for, "upkeep"),
+            settings.heartbeat_max_bytes,
+        )
         self.pump: Pump | None = None
         self.slept = False  # the park was completed
         self.wanted: set[str] = set()  # the groups whose copies asked for the wake
@@ -80,7 +86,7 @@ class Parking:
     def proceed(self) -> None:
         """Called between the small pieces of a park."""
         if not self.trigger and not self.record.groups:  # Frozen originals should not have to wait.
-            self.host.admission.yield_to_wakes()
+            self.host.admission.yield_to_wakes(lambda: self.trigger is not None)
         if self.trigger:
             raise TurnedRound
 
@@ -112,7 +118,10 @@ class Parking:
 
     def guest_is_there(self) -> bool:
         """Whether the QEMU that was parked, or the one that took over its saved state, still exists."""
-        return self.record.hardware.uuid in _command_line(self.record.hardware.pid)
+        try:
+            return self.record.hardware.uuid in procfs.text(f"/proc/{self.record.hardware.pid}/cmdline")
+        except OSError as error:
+            return not isinstance(error, (FileNotFoundError, ProcessLookupError))
 
     def open_gate(self) -> None:
         self.pump = self.pump or Pump(self.vm.name)
@@ -139,10 +148,3 @@ class Parking:
         with contextlib.ExitStack() as each_in_turn:
             for nic in self.nics:
                 each_in_turn.callback(nic.close)
-
-
-def _command_line(pid: int) -> str:
-    try:
-        return procfs.text(f"/proc/{pid}/cmdline")
-    except OSError:
-        return ""

@@ -36,7 +36,8 @@ class ParkRecord:
     cap: Cap | None = None
     sink: Sink | None = None
     balloon_bytes: int = 0  # what it left to the guest before the park
-    awake_bytes: int = 0
+    awake_bytes: int = 0  # what its cgroup was charged before the park
+    swapped_bytes: int = 0  # and what was still in swap from earlier parks
     parked_at: float | None = None
     alarm_at: float | None = None
     alarm_cause: str = ""

@@ -7,6 +7,7 @@ import socket
 
 from seamless.network.diversion import TAP_PREFIXES
 from seamless.network.plan import Plan, flow_of
+from seamless.orchestrator import suspend
 from seamless.orchestrator.host import Host
 from seamless.orchestrator.parking import Parking, TurnedRound
 from seamless.orchestrator.record import ParkRecord
@@ -21,6 +22,7 @@ def resume_park(parking: Parking) -> None:
     """A VM that was parked stays so. One that was on its way, in either direction, is woken."""
     record, gate = parking.record, parking.gate
     parking.agent.use(record.hardware.agent_channel, record.hardware.pid)
+    suspend.lift(parking)  # A daemon that was killed in the middle of a squeeze left the cap on.
     gate.sleep()
     for group in record.groups:
         gate.hold(group.token, map(flow_of, group.sockets))

@@ -47,7 +47,7 @@ def status(host: Host, lifecycle: Lifecycle, settings: VmSettings) -> VmStatus:
         resident_bytes=own_bytes + sink_bytes,
         gateways=record.gateways,
         memory_bytes=record.hardware.memory_bytes,
-        saved_bytes=max(0, record.awake_bytes - own_bytes - sink_bytes),
+        saved_bytes=max(0, record.awake_bytes + record.swapped_bytes - own_bytes - sink_bytes),
         sink_bytes=sink_bytes,
         shared_bytes=host.tracer.resident_bytes() + host.files.size_bytes(),
         strategy=record.strategy,

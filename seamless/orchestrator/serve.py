@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import resource
 import select
 import signal
 import sys
@@ -38,6 +39,8 @@ def serve(config_path: Path | None, connect: Callable[[str], Hypervisor]) -> Non
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise Refused(f"another daemon is using {settings.state_dir}; stop it first") from None
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sys.setswitchinterval(0.001)  # A gate's thread must not wait long behind a park's.
 
     signals, wakeup = os.pipe2(os.O_CLOEXEC)

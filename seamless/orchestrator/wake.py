@@ -1,6 +1,7 @@
 """Wake: the critical path, and then the undo of each step that the park began. It also turns a park round."""
 
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +18,8 @@ _CLOCK_SECONDS = 3.0
 _LEARNING_SECONDS = 0.5
 _UNDO_ATTEMPTS = 5
 _RESTORE_ATTEMPTS = 3
+# Giving up on these would leave the VM unreachable or short of memory. Any other leftover is swept up later.
+_HARMFUL_STEPS = ("divert", "balloon", "cap")
 
 
 def wake(parking: Parking) -> dict[str, float]:
@@ -69,7 +72,7 @@ def _resume(parking: Parking) -> None:
             return
         except UnknownVm:
             return
-        except SeamlessError as error:
+        except Exception as error:
             if restores >= _RESTORE_ATTEMPTS:
                 raise SeamlessError(f"{error}; its saved state is intact, so mend that and `virsh start` it") from error
             log.error("cannot resume yet: %s", error, extra={"vm": parking.vm.name})
@@ -109,16 +112,18 @@ def _learn(parking: Parking, served_at: float) -> None:
 
 
 def _insist(parking: Parking, name: str, undo: Callable[[Parking], None]) -> None:
-    for attempts_left in reversed(range(_UNDO_ATTEMPTS)):
-        with _surviving(parking, f"undoing {name}", last_chance=not attempts_left):
+    for attempt in itertools.count(1):
+        with _surviving(parking, f"undoing {name}", report=attempt == _UNDO_ATTEMPTS):
             faults.point(f"undo.{name}")
             undo(parking)
             return
-        time.sleep(0.5 if attempts_left else 0)
+        if attempt >= _UNDO_ATTEMPTS and not (name in _HARMFUL_STEPS and parking.guest_is_there()):
+            return
+        time.sleep(min(attempt / 4, 3))
 
 
 @contextlib.contextmanager
-def _surviving(parking: Parking, doing: str, last_chance: bool = True) -> Iterator[None]:
+def _surviving(parking: Parking, doing: str, report: bool = True) -> Iterator[None]:
     """Whatever goes wrong with one part of a wake, the others must still happen."""
     try:
         yield
@@ -126,6 +131,6 @@ def _surviving(parking: Parking, doing: str, last_chance: bool = True) -> Iterat
         log.warning(
             "%s: %s", doing, error, exc_info=not isinstance(error, SeamlessError), extra={"vm": parking.vm.name}
         )
-        if last_chance:
+        if report:
             parking.event("wake_failed", f"{doing}: {error}")
             parking.host.on_failure(parking.vm.name, "wake")

@@ -22,7 +22,7 @@ class GatewayStatus:
 class WakeReport:
     cause: str  # a sentence that names the peer, port or call
     seconds: float  # from the trigger until what it was meant for could answer
-    kind: str = "request"  # "request", "traffic", "copy", "timer", "failure" or "outside"
+    kind: str = "request"  # "request", "traffic", "copy", "timer", "upkeep", "failure" or "outside"
     at: float = 0.0  # Unix time
     phases: dict[str, float] = field(default_factory=dict)  # seconds
 
@@ -36,7 +36,7 @@ class VmStatus:
     last_wake: Optional[WakeReport] = None
     gateways: tuple[GatewayStatus, ...] = ()
     memory_bytes: int = 0  # the size of the VM
-    saved_bytes: int = 0  # what it cost before the park, less what it costs now
+    saved_bytes: int = 0  # what it would cost with all its memory in RAM, less what it costs now
     sink_bytes: int = 0  # the sink's part of resident_bytes
     shared_bytes: int = 0  # the tracer and the cached files, which serve all parked VMs
     strategy: Optional[str] = None

@@ -72,6 +72,7 @@ class Checkpoint:
     pids: tuple[int, ...]
     inodes: tuple[int, ...]
     deadline_seconds: float
+    stall_loopback: bool = False  # their connections to the guest's own servers carry heartbeats, which can wait
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ class Descriptor:
     number: int
     socket: int = 0  # the inode, if this is a copied socket
     watches: Optional[tuple[Watch, ...]] = None  # if this is an epoll instance
+    stalled: bool = False  # its dummy is not writable, so the copy keeps its output for it until the wake
 
 
 @dataclass(frozen=True)

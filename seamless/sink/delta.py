@@ -1,6 +1,8 @@
 """Find what a copy changed, by comparing it with how it was restored. Only hashes of its pages are kept."""
 
+import bisect
 import hashlib
+import itertools
 import mmap
 import select
 import struct
@@ -27,17 +29,23 @@ _ZERO_PAGE = _digest(bytes(PAGE_BYTES))
 
 
 def subtract(spans: Iterable[Span], holes: Iterable[Span]) -> list[Span]:
-    ordered, rest = sorted(holes, key=lambda hole: hole.start), []
+    ordered, rest = sorted((hole for hole in holes if hole.start < hole.end), key=lambda hole: hole.start), []
+    reach = list(itertools.accumulate((hole.end for hole in ordered), max))
     for span in spans:
-        start = span.start
-        for hole in ordered:
-            if hole.start < span.end and start < hole.end:
-                if start < hole.start:
-                    rest.append(Span(start, hole.start))
-                start = hole.end
+        start, index = span.start, bisect.bisect_right(reach, span.start)
+        while index < len(ordered) and ordered[index].start < span.end:
+            if start < ordered[index].start:
+                rest.append(Span(start, ordered[index].start))
+            start = max(start, ordered[index].end)
+            index += 1
         if start < span.end:
             rest.append(Span(start, span.end))
     return rest
+
+
+def _area_at(areas: Sequence[Area], address: int) -> Area | None:
+    index = bisect.bisect_right(areas, address, key=lambda area: area.start) - 1
+    return areas[index] if index >= 0 and address < areas[index].end else None
 
 
 def _spans(areas: Iterable[Area]) -> list[Span]:
@@ -95,12 +103,12 @@ class Baseline:
         for address, page in self._private_pages(areas):
             gone.discard(address)
             before = self._hashes.get(address)
-            if before is None and not any(area.start <= address < area.end for area in files):
+            if before is None and not _area_at(files, address):
                 before = _ZERO_PAGE
             if _digest(page) != before:
                 changed[address] = bytes(page)
         for address in gone:  # Given back to the kernel, and so zero now if it is still mapped.
-            if any(area.start <= address < area.end for area in areas):
+            if _area_at(areas, address):
                 changed[address] = bytes(PAGE_BYTES)
         return changed
 

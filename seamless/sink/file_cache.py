@@ -38,6 +38,8 @@ class FileCache:
         self._contents = folder / "by-hash"
         self._contents.mkdir(parents=True, exist_ok=True, mode=0o700)
         self._lock = threading.Lock()
+        for draft in folder.glob("tmp*"):  # from a daemon that was killed
+            draft.unlink()
         self._collect()
 
     def obtain(self, vm_uuid: str, file: MappedFile, read: Reader) -> Path:

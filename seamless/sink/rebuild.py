@@ -20,6 +20,7 @@ from seamless.sink.wire import Magic, Message
 NOBODY = 65534
 MOST_THREADS = 1024
 MOST_DESCRIPTORS = 16384
+MOST_MAPPINGS = 4096
 PAGES_IMAGE = "pages-1.img"
 
 _REGULAR, _STACK, _VSYSCALL, _VDSO, _HEAP, _FILE, _ANONYMOUS, _VVAR = 1, 2, 4, 8, 32, 64, 512, 4096
@@ -122,6 +123,8 @@ def _core(image: bytes, name: str, leader: bool) -> Message:
 
 def _mm(process: ProcessImage, file_ids: Mapping[int, int]) -> Message:
     mm = wire.first_entry(Magic.MM, schemas.GUEST_MM, process.mm)
+    if len(mm["vmas"]) + len(process.shared) > MOST_MAPPINGS:
+        raise BadMessage(f"it has more than {MOST_MAPPINGS} mappings")
     blank = {"pgoff": 0, "shmid": 0, "fd": -1}
     # What was shared becomes inaccessible, so that a touch stops the copy.
     areas: list[Message] = [

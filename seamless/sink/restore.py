@@ -23,6 +23,7 @@ from seamless.sink.file_cache import Reader, chunks
 from seamless.sink.rebuild import MOST_THREADS, PAGES_IMAGE, inherited_name, rebuild
 
 _FIRST_PID = 300
+_MOST_OPENED = 500
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Restorer:
         source: Source,
         deadline: float,
     ) -> Restored:
+        if len(process.files) + sum(each.watches is not None for each in process.descriptors) > _MOST_OPENED:
+            raise BadMessage(f"it has more than {_MOST_OPENED} mapped files and epoll instances")
         with contextlib.ExitStack() as opened:
 
             def keep(descriptor: int) -> int:
@@ -85,10 +88,11 @@ class Restorer:
                 files.update(dict.fromkeys(file.starts, keep(os.open(source.file(file), os.O_RDONLY))))
             # An eventfd is never readable and always writable, so a copy that has output for one tries to write it.
             dummy = keep(os.eventfd(0))
+            stalled = opened.enter_context(select.epoll()).fileno()  # Never readable and never writable.
             descriptors = {}
             for each in process.descriptors:
                 ours = opened.enter_context(select.epoll()) if each.watches is not None else links.get(each.socket)
-                descriptors[each.number] = ours.fileno() if ours is not None else dummy
+                descriptors[each.number] = ours.fileno() if ours is not None else stalled if each.stalled else dummy
 
             pid = self._next_pid
             self._next_pid += min(len(process.cores), MOST_THREADS) + launcher.SPARE_PIDS

@@ -34,8 +34,8 @@ def host(bridge_kind):
 def make_vm(host, bridge_kind):
     made, log_start = [], host.log.stat().st_size
 
-    def make():
-        made.append(StandIn(next(_stations), stand_in_root(), bridge_kind, host.api))
+    def make(kind=bridge_kind, bridge=layout.BRIDGE):
+        made.append(StandIn(next(_stations), stand_in_root(), kind, bridge, host.api))
         return made[-1]
 
     yield make

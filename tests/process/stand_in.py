@@ -22,10 +22,10 @@ from tests.process.daemon import GUESTS, Namespace
 
 
 class StandIn(DrivenVm):
-    def __init__(self, station, lower, bridge_kind, api):
+    def __init__(self, station, lower, bridge_kind, bridge, api):
         self.folder = GUESTS / station.name
         self.namespace = layout.netns_name(station.name)
-        self._bridge_kind = bridge_kind
+        self._bridge_kind, self._bridge = bridge_kind, bridge
         self._ports = []
         self._nics = []
         self._uuid = str(uuid.uuid4())
@@ -66,8 +66,8 @@ class StandIn(DrivenVm):
         super().__init__(station, api)
 
     def add_nic(self, station, device):
-        self._ports.append(network.plug_in(station, self.namespace, self._bridge_kind, device))
-        self._nics.append(Nic(station.mac, self._ports[-1], layout.BRIDGE, self._bridge_kind == "ovs"))
+        self._ports.append(network.plug_in(station, self.namespace, self._bridge_kind, device, self._bridge))
+        self._nics.append(Nic(station.mac, self._ports[-1], self._bridge, self._bridge_kind == "ovs"))
         channel = str(self.folder / "shared/channel.sock")
         hardware = Hardware(self._uuid, self.pid, 1 << 30, tuple(self._nics), channel, has_balloon=False)
         facts = {"freezer": str(self.freezer), "hardware": codec.to_plain(hardware)}

@@ -9,7 +9,7 @@ from ipaddress import ip_network
 
 import pytest
 
-from seamless.linux.libc import CLONE_NEWNET, Call, in_network_of, syscall
+from seamless.linux.libc import CLONE_NEWNET, Call, in_network, syscall
 from seamless.linux.programs import run
 from seamless.network.frames import ACK, RST, SYN, Kind, Packet, tcp_reply
 from seamless.network.watch import Capture, TrafficWatch
@@ -44,7 +44,7 @@ class Tap:
 
 @pytest.fixture
 def tap():
-    with in_network_of(os.getpid()):  # for the way back
+    with in_network(f"/proc/{os.getpid()}/ns/net"):  # for the way back
         syscall(Call.UNSHARE, CLONE_NEWNET)
         tap = Tap()
         yield tap

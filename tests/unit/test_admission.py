@@ -31,10 +31,10 @@ def test_the_idlest_are_parked_before_a_wake_until_it_fits(needed_bytes, expecte
 
 
 def test_memory_is_promised_to_one_wake_at_a_time():
-    host = crowded(150, [])
-    with host.waking("vm", 80):
-        assert host.shortfall_bytes(80) == 60
-    assert host.shortfall_bytes(80) == 0
+    parked = []
+    host = crowded(150, parked)
+    with host.waking("vm", 80), host.waking("other", 80):
+        assert parked == ["a"]
 
 
 def test_a_park_over_the_limit_waits_and_can_be_called_off():

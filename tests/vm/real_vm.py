@@ -35,9 +35,9 @@ def checked(vm, bridge_kind):
         yield vm
     finally:
         print(logged := log.read_bytes()[start:].decode())
-        vm.wake()
+        vm.api.wake(vm.name)
         vm.opened.close()
-        vm.wake()
+        vm.api.wake(vm.name)
     assert_nothing_left(bridge_kind)
     assert "Traceback" not in logged
 
