@@ -73,7 +73,8 @@ def ssh(name: str, script: str, stdin: bytes = b"", timeout: float = 120) -> str
 def _refresh(vm: layout.Station) -> None:
     """Give the guest today's time and this release's agent."""
     clock = f"date -s @{time.time() + 1:.0f} >/dev/null"
-    ssh(vm.name, f"{clock} && sh -c {shlex.quote(install_script())}", stdin=build_agent())
+    linger = "install -D /dev/null /var/lib/systemd/linger/root"  # Else each login starts systemd's user manager anew.
+    ssh(vm.name, f"{clock} && {linger} && sh -c {shlex.quote(install_script())}", stdin=build_agent())
 
 
 def _await_boot(vm: layout.Station) -> None:

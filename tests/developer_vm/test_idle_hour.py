@@ -21,7 +21,8 @@ ip link add wg0 up type wireguard; ip addr add {tunnel[1]}/24 dev wg0; echo {key
 wg set wg0 listen-port 51820 private-key /run/wg.key peer {peer} allowed-ips {tunnel[0]} persistent-keepalive 25
 mkdir -p /tmp/box/bin; cp /bin/busybox /tmp/box/bin; ln -s busybox /tmp/box/bin/sh; echo boxed > /tmp/box/index.html
 tar -C /tmp/box -c . | docker import - box
-docker run -d --name box -p 8080:80 --health-cmd 'busybox wget -qO- 127.0.0.1' box busybox httpd -f
+docker run -d --name box -p 8080:80 --security-opt apparmor=unconfined \
+    --health-cmd 'busybox wget -qO- 127.0.0.1' box busybox httpd -f
 """
 
 

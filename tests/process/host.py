@@ -31,7 +31,8 @@ class DaemonHost:
             f'docker_host = "{layout.DOCKER_HOST}"\novs_run_dir = "{layout.OVS_RUN}"\n'
             f'metrics_listen = "127.0.0.1:9478"\nsample_interval = "1s"\n{daemon}\n'
             # A namespace sees the whole machine's CPU and disk counters.
-            f'[defaults]\nupdate_window = "off"\nstrategy = "ram"\nbusy_cpu = "1000%"\nbusy_disk = "100 GiB/s"\n{rest}\n'
+            '[defaults]\nupdate_window = "off"\nstrategy = "ram"\n'
+            f'busy_cpu = "1000%"\nbusy_disk = "100 GiB/s"\n{rest}\n'
         )
 
     def start(self):

@@ -169,10 +169,12 @@ def test_a_port_published_by_dnat_wakes(vm):
 
 def test_a_containers_connection_is_kept_alive_and_wakes(vm):
     vm.run(
-        "ip netns add box && ip link add box0 up type veth peer eth0 netns box && ip addr add 198.19.9.1/24 dev box0 && "
+        "ip netns add box && ip link add box0 up type veth peer eth0 netns box && "
+        "ip addr add 198.19.9.1/24 dev box0 && "
         "ip -n box addr add 198.19.9.2/24 dev eth0 && ip -n box link set eth0 up && "
         "ip -n box route add default via 198.19.9.1 && sysctl -qw net.ipv4.ip_forward=1 && "
-        "nft 'table ip t { chain c { type nat hook prerouting priority -100; tcp dport 8080 dnat to 198.19.9.2:7000; }; }'"
+        "nft 'table ip t { chain c { type nat hook prerouting priority -100; "
+        "tcp dport 8080 dnat to 198.19.9.2:7000; }; }'"
         "; setsid ip netns exec box python3 /gateways/store.py epoll </dev/null >/dev/null 2>&1 & "
         "until ip netns exec box ss -Hltn | grep -q 7000; do sleep 0.1; done"
     )
@@ -284,7 +286,8 @@ def test_the_operators_filters_stay_and_keep_their_effect(vm, bridge_kind):
         )
         remove = f"ovs-ofctl del-flows {layout.BRIDGE} tcp,tp_dst=80"
     else:
-        add = f"nft 'table bridge t {{ chain c {{ type filter hook forward priority 0; oif {vm.port} tcp dport 80 drop; }}; }}'"
+        chain = f"type filter hook forward priority 0; oif {vm.port} tcp dport 80 drop;"
+        add = f"nft 'table bridge t {{ chain c {{ {chain} }}; }}'"
         show, remove = "nft list ruleset", "nft delete table bridge t"
     run(*layout.on_host(), "sh", "-c", add)
     vm.opened.callback(run, *layout.on_host(), "sh", "-c", remove)

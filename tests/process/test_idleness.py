@@ -102,7 +102,8 @@ def test_a_park_ends_at_its_longest_time(vm):
 
 def test_the_guest_can_inhibit_parking_and_ask_for_it(vm):
     vm.run(
-        "setsid python3 /run/host/agent inhibit --why backup -- sh -c 'until [ -e /tmp/done ]; do sleep 0.2; done' >/dev/null 2>&1 &"
+        "setsid python3 /run/host/agent inhibit --why backup -- "
+        "sh -c 'until [ -e /tmp/done ]; do sleep 0.2; done' >/dev/null 2>&1 &"
     )
     vm.policy(idle_after="1h")
     eventually(lambda: "backup" in vm.api.why(vm.name).reason)

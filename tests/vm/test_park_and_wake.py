@@ -18,7 +18,8 @@ from tests.vm.real_vm import seamless, virsh
 
 WHO = "echo $$ $KEPT $(tty) $XDG_SESSION_ID"
 NOTICED = (
-    "loginctl show-session $XDG_SESSION_ID -p Leader -p State -p Timestamp; systemctl show ssh -p MainPID -p NRestarts; "
+    "loginctl show-session $XDG_SESSION_ID -p Leader -p State -p Timestamp; "
+    "systemctl show ssh -p MainPID -p NRestarts; "
     "systemctl --failed --no-legend --no-pager; cat /proc/$PPID/cgroup"
 )
 
