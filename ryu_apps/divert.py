@@ -34,6 +34,15 @@ class _ManagementSocket(socket.socket):
         """os-ken sets TCP_NODELAY, which a unix socket has not."""
 
 
+class _Datapath(controller.Datapath):  # type: ignore[misc]
+    def _recv_loop(self) -> None:
+        """os-ken cannot kill its sending thread, and would wait for it for ever once the switch has gone."""
+        try:
+            super()._recv_loop()
+        finally:
+            self.send(b"", close_socket=True)
+
+
 class DivertApp(OSKenApp):  # type: ignore[misc]
     """A bridge is named by the path of its management socket. The methods block, and may be called from any thread."""
 
@@ -125,7 +134,7 @@ class DivertApp(OSKenApp):  # type: ignore[misc]
             if link.connect_ex(bridge):
                 link.close()
                 raise SwitchError(f"nothing listens on {bridge}; check that ovs-vswitchd is running")
-            datapath = controller.Datapath(link, bridge)
+            datapath = _Datapath(link, bridge)
             threading.Thread(target=self._serve, args=(bridge, datapath), name="openflow", daemon=True).start()
             deadline = time.monotonic() + _ANSWER_SECONDS
             while datapath.state != MAIN_DISPATCHER:
@@ -137,7 +146,7 @@ class DivertApp(OSKenApp):  # type: ignore[misc]
         return self._datapaths[bridge]
 
     def _serve(self, bridge: str, datapath: Any) -> None:
-        with contextlib.closing(datapath), contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), contextlib.closing(datapath):
             datapath.serve()
         with self._lock:
             if self._datapaths.get(bridge) is not datapath:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import threading
@@ -47,7 +48,7 @@ class Requests:
             guest.ProbePeers: done(lambda _: probe_peers(_frozen_inodes())),
             guest.PrepareRehearsal: lambda request: rehearsal.freeze_scratch_process(request.token),
             guest.Rehearse: done(lambda _: rehearsal.rehearse(self._gateways)),
-            guest.Confirm: lambda _: guest.Confirmation(self._activity()),
+            guest.Confirm: self._confirm,
             guest.Finish: done(_finish),
             idle.GetUsage: lambda request: measure_usage(request.ignore),
             idle.GetSchedule: lambda _: schedule.read_schedule(),
@@ -63,6 +64,11 @@ class Requests:
         self._listening = frozenset(found.local.port for found in inventory.sockets if found.state == "listening")
         return inventory
 
+    def _confirm(self, _: guest.Confirm) -> guest.Confirmation:
+        confirmation = guest.Confirmation(self._activity())
+        _hurry(True)
+        return confirmation
+
     def _activity(self) -> str:
         for group in groups.frozen_groups():
             copied = [*(connection.inode for connection in group.connections), *group.stalled]
@@ -74,6 +80,13 @@ class Requests:
         if opened := socket_table.listening_ports() - self._listening:
             return f"a new listener on port {min(opened)}"
         return next((f"the inhibitor {name!r}" for name in inhibitors()), "")
+
+
+def _hurry(on: bool) -> None:
+    """Setting the clock stirs up systemd and every timer that is overdue. The wake's own work goes before theirs."""
+    policy = os.SCHED_FIFO | os.SCHED_RESET_ON_FORK if on else os.SCHED_OTHER
+    with contextlib.suppress(PermissionError):
+        os.sched_setscheduler(0, policy, os.sched_param(int(on)))
 
 
 def _frozen_inodes() -> set[int]:
@@ -100,6 +113,7 @@ def _graft(request: guest.Graft) -> None:
 
 
 def _finish(request: guest.Finish) -> None:
+    _hurry(False)
     graft.finish()
     hooks.after_wake()
     threading.Thread(target=schedule.catch_up, args=(request.slept_seconds,), daemon=True).start()

@@ -14,8 +14,10 @@ def create_namespaces() -> None:
     for namespace in (layout.HOST_NETNS, layout.CLIENT_NETNS):
         run("ip", "netns", "add", namespace)
         run("ip", "-n", namespace, "link", "set", "lo", "up")
+    # The host's own stack also sees what arrives on the ports of a user-space switch, and must not answer there.
+    silence = "echo 1 > ipv6/conf/default/disable_ipv6; echo 1 > ipv4/conf/all/arp_ignore"
     host = ("nsenter", f"--net={layout.netns_path(layout.HOST_NETNS)}")
-    run(*host, "sh", "-c", "echo 1 > /proc/sys/net/ipv6/conf/default/disable_ipv6")
+    run(*host, "sh", "-c", f"cd /proc/sys/net; {silence}")
 
 
 def create_bridge(kind: str) -> None:
@@ -40,7 +42,8 @@ def plug_in(
     # Open vSwitch's user-space datapath would pass on frames whose checksums were left to the hardware.
     run("nsenter", f"--net={layout.netns_path(namespace)}", "ethtool", "-K", device, "tx", "off")
     run(*inside, "address", "add", f"{station.ipv4}/24", "dev", device)
-    run(*inside, "address", "add", f"{station.ipv6}/64", "dev", device, "nodad")
+    if namespace != layout.HOST_NETNS:
+        run(*inside, "address", "add", f"{station.ipv6}/64", "dev", device, "nodad")
     run(*inside, "link", "set", device, "up")
     if kind == "ovs":
         ovs_vsctl("add-port", bridge, port)

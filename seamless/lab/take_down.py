@@ -1,6 +1,7 @@
 """`seamless lab down`. It trusts no record of what was started, so it works after a crash."""
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -55,6 +56,11 @@ def _remove_cgroups() -> bool:
     return not _cgroup_tree()
 
 
+def _remove(folder: Path) -> bool:
+    shutil.rmtree(folder, ignore_errors=True)  # The last threads of a killed service may still be at work in it.
+    return not folder.exists()
+
+
 def take_down() -> None:
     if not wait_until(_kill_all, 60, every_seconds=0.05) or not wait_until(_remove_cgroups, 30):
         raise SeamlessError(f"the lab's processes {sorted(_processes())} will not end; run `seamless lab down` again")
@@ -63,5 +69,5 @@ def take_down() -> None:
     if str(layout.SWAP_FILE) in Path("/proc/swaps").read_text().split():
         run("swapoff", layout.SWAP_FILE, timeout=600)
     for folder in (layout.STATE, layout.RUN):
-        if folder.exists():
-            shutil.rmtree(folder)
+        if not wait_until(functools.partial(_remove, folder), 5):
+            raise SeamlessError(f"{folder} cannot be removed; see whether something is mounted in it")

@@ -68,13 +68,16 @@ class HeartbeatMeter:
 
     def __init__(self, most_bytes: int | None) -> None:
         self._most_bytes = most_bytes
-        self._bursts: dict[Flow, tuple[float, int]] = {}
+        self._bursts: dict[Flow, tuple[float, int, int]] = {}  # when it began, its bytes, and the next new byte
 
     def over(self, packet: Packet) -> bool:
+        """Bytes that it has seen before do not count again."""
         if self._most_bytes is None or packet.kind is not Kind.TCP or not packet.length:
             return False
-        now = time.monotonic()
-        began, size = self._bursts.get(packet.inbound_flow(), (now, 0))
-        began, size = (began, size + packet.length) if now - began < _BURST_SECONDS else (now, packet.length)
-        self._bursts[packet.inbound_flow()] = (began, size)
+        now, end = time.monotonic(), (packet.seq + packet.length) % 2**32
+        began, size, seen = self._bursts.get(packet.inbound_flow(), (now, 0, packet.seq))
+        if not 0 < (new := (end - seen) % 2**32) < 2**31:
+            return False
+        began, size = (began, size + new) if now - began < _BURST_SECONDS else (now, new)
+        self._bursts[packet.inbound_flow()] = (began, size, end)
         return size > self._most_bytes

@@ -133,9 +133,8 @@ class Gate:
         if packet.kind is Kind.UDP and self._rules.ignores(packet.source):
             return
         # The sink's sockets stay established, so that there is one state to carry home.
-        if token in self._in_sink and (
-            packet.flags & (FIN | RST | URG) or packet.opens or self._heartbeats.over(packet)
-        ):
+        changes_state = packet.flags & (FIN | RST | URG) or packet.opens
+        if self._heartbeats.over(packet) or (token in self._in_sink and changes_state):
             self._on_activity(packet.describe())
         elif token in self._in_sink and not self._hold.has(token):
             if packet.kind is Kind.UDP:

@@ -1,5 +1,6 @@
 """Automatic parking, with real traffic. The rules about CPU, disk and timers are tested on a real VM."""
 
+import re
 import socket
 import threading
 import time
@@ -90,7 +91,7 @@ def test_a_vm_that_flaps_is_backed_off(vm):
 def test_observe_only_reports_and_does_not_park(vm):
     vm.policy(idle_after="2s", observe_only="true")
     eventually(lambda: vm.events("would_park"))
-    assert "MiB" in vm.events("would_park")[0]
+    assert vm.events("would_park")[0].startswith("would have parked (idle for 2s) and freed about")
     assert not vm.events("parked")
 
 
@@ -144,7 +145,7 @@ def test_room_is_made_before_a_wake_on_a_full_host(host, make_vm):
     wanted.start("nginx", 80)
     wanted.park()
     idle.policy(idle_after="1h")
-    eventually(lambda: "idle for" in idle.api.why(idle.name).reason, 20, lambda: idle.api.why(idle.name))
+    eventually(lambda: re.search(r"no use seen in \d\ds", idle.api.why(idle.name).reason), 30, lambda: idle.api.why(idle.name))
     host.configure(daemon='memory_reserve = "1000 GiB"')
     host.api.reload()
     try:
