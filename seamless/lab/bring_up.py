@@ -19,7 +19,7 @@ from seamless.orchestrator.settings import DaemonSettings
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.sink.image import SUITE, import_sink_image
 
-_QEMU_MIB = 384
+_QEMU_MIB = 512
 _PROGRAMS = ("libvirtd", "qemu-system-x86_64", "qemu-img", "dockerd", "ovs-vswitchd", "ip", "ethtool", "ssh")
 
 
@@ -70,6 +70,7 @@ def bring_up(
 def _start_services(swap_mib: int) -> None:
     for folder in (layout.LOGS, layout.RUN, *lab_cgroups()):
         folder.mkdir(parents=True)
+    run("mount", "-t", "tmpfs", "-o", "mode=755", layout.NAME, layout.RUN)  # libvirt syncs a file there at each resume.
     for cgroup in lab_cgroups():
         for name in ("cpuset.cpus", "cpuset.mems"):  # On cgroup v1 these start empty, and nothing could join.
             if (cgroup / "tasks").exists() and (cgroup / name).exists():

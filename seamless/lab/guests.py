@@ -17,6 +17,8 @@ from seamless.linux.waiting import wait_until
 from seamless.orchestrator.agent_bundle import build_agent, install_script
 from seamless.protocol.errors import SeamlessError
 
+_TRANSLATION_MIB = 256
+
 
 def accelerator() -> str:
     return "KVM" if procfs.cpu_virtualises() and os.access("/dev/kvm", os.R_OK | os.W_OK) else "software emulation"
@@ -24,8 +26,8 @@ def accelerator() -> str:
 
 def _domain_xml(vm: layout.Station, image: Path, memory_mib: int, network: str) -> str:
     kvm = accelerator() == "KVM"
-    # The emulator's translation cache counts as the VM's memory.
-    features = "" if kvm else "<tcg><tb-cache unit='MiB'>64</tb-cache></tcg>"
+    # The emulator's translations count as the VM's memory. A smaller cache is flushed at every park.
+    features = "" if kvm else f"<tcg><tb-cache unit='MiB'>{_TRANSLATION_MIB}</tb-cache></tcg>"
     return f"""
     <domain type='{"kvm" if kvm else "qemu"}'>
       <name>{vm.name}</name>

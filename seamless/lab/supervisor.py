@@ -37,8 +37,6 @@ def _isolate() -> None:
     Path("/etc/libvirt/libvirtd.conf").write_text(_LIBVIRTD_CONF)
     (layout.RUN / layout.NAME).symlink_to(".")  # So that paths under RUN mean the same inside and outside.
     libc.mount(layout.RUN, "/run", flags=libc.MS_BIND)
-    Path("/run/seamless").mkdir()
-    libc.mount("tmpfs", "/run/seamless", "tmpfs")
     # libvirt and Open vSwitch look for interfaces in /sys, which shows those of the namespace that mounted it.
     Path("/run/sys").mkdir()
     libc.mount("sysfs", "/run/sys", "sysfs")

@@ -68,6 +68,8 @@ def take_down() -> None:
         run("ip", "netns", "delete", namespace.name)
     if str(layout.SWAP_FILE) in Path("/proc/swaps").read_text().split():
         run("swapoff", layout.SWAP_FILE, timeout=600)
+    if layout.RUN.is_mount():
+        run("umount", "--lazy", layout.RUN)
     for folder in (layout.STATE, layout.RUN):
         if not wait_until(functools.partial(_remove, folder), 5):
             raise SeamlessError(f"{folder} cannot be removed; see whether something is mounted in it")

@@ -98,12 +98,14 @@ class Gate:
             self._asleep = True
             self.replied.clear()
 
-    def open(self) -> None:
-        """The VM runs. All but the copied sockets are its own again."""
+    def open(self) -> set[int]:
+        """The VM runs. All but the copied sockets are its own again. Returns the ports that packets waited for."""
         with self._lock:
             self._asleep = self._watching = False
-            for nic, packet in self._hold.take(None):
+            released = self._hold.take(None)
+            for nic, packet in released:
                 nic.to_vm(packet.frame)
+            return {held.packet.destination_port for held in released}
 
     def from_network(self, nic: Diversion, frame: bytes) -> None:
         with self._lock:

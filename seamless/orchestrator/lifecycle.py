@@ -116,7 +116,7 @@ class Lifecycle:
             except Exception as error:
                 self._note_failure(cycle, error)
             self._wake(cycle)
-            tidy_up(parking, time.monotonic())
+            tidy_up(parking)
             with contextlib.suppress(SeamlessError):
                 self._host.journal.store_park(self.vm.name, None)
         finally:

@@ -88,8 +88,11 @@ def trim(parking: Parking) -> None:
     kept_bytes = cap.charged_bytes() if cap else 0
     if kept_bytes > max(_BULK_TARGET_BYTES, parking.record.awake_bytes // 2):
         raise SeamlessError(f"{kept_bytes // MIB} MiB of its memory would not go into swap; add swap to the host")
-    budget_bytes = parking.settings.resident_target_bytes - kept_bytes
-    working_set.prefetch(pid, parking.vm.working_set.choose(pid, rehearsed, budget_bytes))
+
+    def has_room() -> bool:
+        return cap is not None and cap.charged_bytes() + MIB < parking.settings.resident_target_bytes
+
+    working_set.prefetch(pid, parking.vm.working_set.ranked(pid, rehearsed), has_room)
 
 
 def save(parking: Parking) -> None:

@@ -16,6 +16,7 @@ from seamless.protocol.errors import SeamlessError, UnknownVm
 log = logging.getLogger(__name__)
 _CLOCK_SECONDS = 3.0
 _LEARNING_SECONDS = 0.5
+_HEAD_START_SECONDS = 0.25
 _UNDO_ATTEMPTS = 5
 _RESTORE_ATTEMPTS = 3
 # Giving up on these would leave the VM unreachable or short of memory. Any other leftover is swept up later.
@@ -45,7 +46,12 @@ def wake(parking: Parking) -> dict[str, float]:
                 faults.point("wake.clock")
                 if parking.guest_is_there():
                     parking.agent.tell(guest.SetClock(time.time_ns()), _CLOCK_SECONDS)
-        parking.gate.open()
+        ports = parking.gate.open()
+        copied_ports = {socket.local.port for group in groups for socket in group.sockets}
+        if groups and ports and not parking.wanted and not ports & copied_ports:
+            # The client is waiting for another server, which a graft would take the guest's CPU from.
+            with phase("first reply"):
+                parking.gate.replied.wait(_HEAD_START_SECONDS)
         with phase("graft"):
             # Those that a client is waiting for go first.
             for group in sorted(groups, key=lambda group: group.token not in parking.wanted):
@@ -90,11 +96,19 @@ def _restore(parking: Parking) -> None:
             diversion.follow(nic)
 
 
-def tidy_up(parking: Parking, served_at: float) -> None:
+def tidy_up(parking: Parking) -> None:
     """Off the critical path."""
+    served_at, record, trigger = time.monotonic(), parking.record, parking.trigger
+    # A wake that no client was waiting for says nothing about what a client needs.
+    learning = parking.slept and record.strategy == "swap" and trigger and trigger.kind in ("traffic", "copy")
+    if learning:
+        parking.gate.replied.wait(_HEAD_START_SECONDS)
+        parking.vm.working_set.remember_wake(record.hardware.pid)
     for step in reversed(STEPS):
         if step.name == "sink":  # The network is the VM's own again, and nothing else has disturbed its memory.
-            _learn(parking, served_at)
+            if learning:
+                time.sleep(max(0, served_at + _LEARNING_SECONDS - time.monotonic()))
+                parking.vm.working_set.remember_wake(record.hardware.pid)
             for group in parking.copied:
                 copies.discard(parking, group)
         if step.name in parking.record.steps:
@@ -103,12 +117,6 @@ def tidy_up(parking: Parking, served_at: float) -> None:
             parking.note(steps=tuple(name for name in parking.record.steps if name != step.name))
     with _surviving(parking, "closing the gate"):
         parking.close_gate()
-
-
-def _learn(parking: Parking, served_at: float) -> None:
-    if parking.record.strategy == "swap" and parking.slept:
-        time.sleep(max(0, served_at + _LEARNING_SECONDS - time.monotonic()))
-        parking.vm.working_set.remember_wake(parking.record.hardware.pid)
 
 
 def _insist(parking: Parking, name: str, undo: Callable[[Parking], None]) -> None:

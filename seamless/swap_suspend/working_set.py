@@ -10,15 +10,15 @@ import itertools
 import mmap
 import os
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from seamless.linux import libc
 from seamless.linux.libc import PAGE_BYTES
 from seamless.linux.memory import RESIDENT, areas_of, page_runs
 
-_REMEMBERED_WAKES = 6
+_REMEMBERED_LOOKS = 12
 _HUGE_PAGE_BYTES = 2 << 20
-_MOST_VECTORS = 1024
+_PAGES_AT_ONCE = 256
 _MOST_PAGES = 1 << 16
 
 
@@ -38,23 +38,31 @@ def mapped_pages(pid: int) -> list[int]:
 class WorkingSet:
     def __init__(self) -> None:
         self._pid = 0
-        self._wakes: deque[bytes] = deque(maxlen=_REMEMBERED_WAKES)
+        self._wakes: deque[bytes] = deque(maxlen=_REMEMBERED_LOOKS)
 
     def remember_wake(self, pid: int) -> None:
+        """A page that is mapped at several looks during one wake, and so was needed early, ranks higher."""
         if pid != self._pid:
             self._pid = pid
             self._wakes.clear()
         pages = mapped_pages(pid)
         self._wakes.appendleft(bytes((ctypes.c_ulong * len(pages))(*pages)))
 
-    def choose(self, pid: int, rehearsed: Iterable[int], budget_bytes: int) -> list[int]:
-        """The pages that most wakes needed come first, and the rehearsal counts as the latest wake."""
+    def ranked(self, pid: int, rehearsed: Iterable[int]) -> list[int]:
+        """The pages that were needed most often come first."""
         wakes = [memoryview(wake).cast("Q") for wake in self._wakes] if pid == self._pid else []
-        uses = Counter(itertools.chain(rehearsed, *wakes))
-        return sorted(page for page, _ in uses.most_common(max(0, budget_bytes) // PAGE_BYTES))
+        return [page for page, _ in Counter(itertools.chain(*wakes, rehearsed)).most_common()]
 
 
-def prefetch(pid: int, pages: list[int]) -> None:
+def prefetch(pid: int, ranked: list[int], has_room: Callable[[], bool]) -> None:
+    """Only the cgroup can tell what a page costs: many are QEMU's own files, which all VMs share."""
+    for first in range(0, len(ranked), _PAGES_AT_ONCE):
+        if not has_room():
+            return
+        _read_back(pid, sorted(ranked[first : first + _PAGES_AT_ONCE]))
+
+
+def _read_back(pid: int, pages: list[int]) -> None:
     runs: list[list[int]] = []
     for page in pages:
         if runs and sum(runs[-1]) == page:
@@ -64,12 +72,11 @@ def prefetch(pid: int, pages: list[int]) -> None:
     handle = os.pidfd_open(pid)
     try:
         while runs:
-            batch = runs[:_MOST_VECTORS]
-            vectors = (ctypes.c_ulong * (2 * len(batch)))(*itertools.chain(*batch))
+            vectors = (ctypes.c_ulong * (2 * len(runs)))(*itertools.chain(*runs))
             advised = 0
             with contextlib.suppress(OSError):
-                advised = libc.syscall(libc.Call.PROCESS_MADVISE, handle, vectors, len(batch), mmap.MADV_WILLNEED, 0)
-            done = sum(total <= advised for total in itertools.accumulate(length for _, length in batch))
-            del runs[: done + (done < len(batch))]  # The call ends at a run that has been unmapped since.
+                advised = libc.syscall(libc.Call.PROCESS_MADVISE, handle, vectors, len(runs), mmap.MADV_WILLNEED, 0)
+            done = sum(total <= advised for total in itertools.accumulate(length for _, length in runs))
+            del runs[: done + (done < len(runs))]  # The call ends at a run that has been unmapped since.
     finally:
         os.close(handle)
