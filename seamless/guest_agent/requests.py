@@ -19,6 +19,7 @@ from seamless.protocol import guest, idle
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.inventory import Inventory
 from seamless.protocol.release import VERSION
+from seamless.protocol.state import Delta
 
 
 class Requests:
@@ -46,8 +47,8 @@ class Requests:
             guest.Checkpoint: checkpoint,
             guest.HandOver: done(_hand_over),
             guest.ProbePeers: done(lambda _: probe_peers(_frozen_inodes())),
-            guest.PrepareRehearsal: lambda request: rehearsal.freeze_scratch_process(request.token),
-            guest.Rehearse: done(lambda _: rehearsal.rehearse(self._gateways)),
+            guest.PrepareRehearsal: _prepare_rehearsal,
+            guest.Rehearse: done(self._rehearse),
             guest.Confirm: self._confirm,
             guest.Finish: done(_finish),
             idle.GetUsage: lambda request: measure_usage(request.ignore),
@@ -63,6 +64,10 @@ class Requests:
         self._gateways = tuple(process.pid for process in inventory.processes if process.pid != 1)
         self._listening = frozenset(found.local.port for found in inventory.sockets if found.state == "listening")
         return inventory
+
+    def _rehearse(self, _: guest.Rehearse) -> None:
+        _hurry(False)
+        rehearsal.rehearse(self._gateways)
 
     def _confirm(self, _: guest.Confirm) -> guest.Confirmation:
         confirmation = guest.Confirmation(self._activity())
@@ -87,6 +92,12 @@ def _hurry(on: bool) -> None:
     policy = os.SCHED_FIFO | os.SCHED_RESET_ON_FORK if on else os.SCHED_OTHER
     with contextlib.suppress(PermissionError):
         os.sched_setscheduler(0, policy, os.sched_param(int(on)))
+
+
+def _prepare_rehearsal(request: guest.PrepareRehearsal) -> Delta:
+    delta = rehearsal.freeze_scratch_process(request.token)
+    _hurry(True)
+    return delta
 
 
 def _frozen_inodes() -> set[int]:

@@ -67,6 +67,7 @@ class Parking:
         self.slept = False  # the park was completed
         self.wanted: set[str] = set()  # the groups whose copies asked for the wake
         self.copied: list[CopyGroup] = list(record.groups)  # all that the tracer may have
+        self.rehearsed: list[int] = []  # the pages that a wake touches whatever it is for
         self._sink_taps: list[int] = []
         self._updating = threading.RLock()
 

@@ -62,6 +62,7 @@ def rehearse(parking: Parking) -> None:
         if address := next((each.partition("/")[0] for each in own if ":" not in each), None):
             parking.gate.rehearse(nic, address)
     parking.agent.tell(guest.Graft(token, delta))
+    parking.rehearsed = working_set.mapped_pages(parking.record.hardware.pid)
     parking.agent.tell(guest.Rehearse())
 
 
@@ -83,7 +84,7 @@ def unmark(parking: Parking) -> None:
 
 def trim(parking: Parking) -> None:
     pid, cap = parking.record.hardware.pid, parking.record.cap
-    rehearsed = working_set.mapped_pages(pid)
+    touched = working_set.mapped_pages(pid)
     _squeeze(parking, _FLOOR_BYTES)
     kept_bytes = cap.charged_bytes() if cap else 0
     if kept_bytes > max(_BULK_TARGET_BYTES, parking.record.awake_bytes // 2):
@@ -92,7 +93,8 @@ def trim(parking: Parking) -> None:
     def has_room() -> bool:
         return cap is not None and cap.charged_bytes() + MIB < parking.settings.resident_target_bytes
 
-    working_set.prefetch(pid, parking.vm.working_set.ranked(pid, rehearsed), has_room)
+    working_set.prefetch(pid, parking.vm.working_set.ranked(pid, parking.rehearsed, touched), has_room)
+    parking.rehearsed = []
 
 
 def save(parking: Parking) -> None:

@@ -4,6 +4,7 @@ The balloon is inflated and at once deflated: the pages stay unbacked until the 
 therefore never short of memory, and a wake has no balloon to wait for.
 """
 
+import re
 import time
 from collections.abc import Callable
 
@@ -15,16 +16,22 @@ from seamless.swap_suspend.machine import Hardware, Machine
 _MIB = 1 << 20
 _RESERVE_BYTES = 64 * _MIB
 _QEMU_OWN_BYTES = 96 * _MIB
-_WORTHWHILE_BYTES = 64 * _MIB
+_WORTHWHILE_BYTES = 160 * _MIB
 _STALLED_SECONDS = 3
+_SMALLEST_RAM_BYTES = 128 * _MIB
+_MAPPING = re.compile(r"^\S+ rw-.*?^Size: +(\d+).*?^Rss: +(\d+).*?^Swap: +(\d+)", re.MULTILINE | re.DOTALL)
+
+
+def _backed_bytes(pid: int) -> int:
+    """Of the guest's RAM, in the host's RAM or swap. That is in QEMU's large mappings, less an emulator's code."""
+    found = _MAPPING.findall(procfs.text(f"/proc/{pid}/smaps"))
+    return sum(int(rss) + int(swap) for size, rss, swap in found if int(size) * 1024 >= _SMALLEST_RAM_BYTES) * 1024
 
 
 def worthwhile_bytes(hardware: Hardware, guest: Memory) -> int:
     """How far to inflate. Only free pages are asked for, so the guest keeps its page cache and cannot run out."""
-    status = procfs.fields(f"/proc/{hardware.pid}/status")
-    backed = sum(procfs.size_bytes(status[name]) for name in ("RssAnon", "RssShmem", "VmSwap"))
     free = min(guest.free_bytes, hardware.memory_bytes)
-    backed_but_free = backed - _QEMU_OWN_BYTES - (hardware.memory_bytes - free)
+    backed_but_free = _backed_bytes(hardware.pid) - (hardware.memory_bytes - free)
     spare = free - max(_RESERVE_BYTES, hardware.memory_bytes // 32)
     return spare // _MIB * _MIB if hardware.has_balloon and min(backed_but_free, spare) > _WORTHWHILE_BYTES else 0
 

@@ -7,9 +7,10 @@ it used, and the set follows the VM's habits instead of growing.
 import contextlib
 import ctypes
 import itertools
+import math
 import mmap
 import os
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 
 from seamless.linux import libc
@@ -17,6 +18,7 @@ from seamless.linux.libc import PAGE_BYTES
 from seamless.linux.memory import RESIDENT, areas_of, page_runs
 
 _REMEMBERED_LOOKS = 12
+_FADING, _GUESS_WORTH = 0.85, 0.3
 _HUGE_PAGE_BYTES = 2 << 20
 _PAGES_AT_ONCE = 256
 _MOST_PAGES = 1 << 16
@@ -48,10 +50,14 @@ class WorkingSet:
         pages = mapped_pages(pid)
         self._wakes.appendleft(bytes((ctypes.c_ulong * len(pages))(*pages)))
 
-    def ranked(self, pid: int, rehearsed: Iterable[int]) -> list[int]:
-        """The pages that were needed most often come first."""
-        wakes = [memoryview(wake).cast("Q") for wake in self._wakes] if pid == self._pid else []
-        return [page for page, _ in Counter(itertools.chain(*wakes, rehearsed)).most_common()]
+    def ranked(self, pid: int, certain: Iterable[int], possible: Iterable[int]) -> list[int]:
+        """First what every wake touches, then what recent wakes did, and last what only the rehearsal guessed at."""
+        worth = dict.fromkeys(possible, _GUESS_WORTH)
+        for age, wake in enumerate(self._wakes if pid == self._pid else ()):
+            for page in memoryview(wake).cast("Q"):
+                worth[page] = worth.get(page, 0) + _FADING**age
+        worth.update(dict.fromkeys(certain, math.inf))
+        return sorted(worth, key=worth.__getitem__, reverse=True)
 
 
 def prefetch(pid: int, ranked: list[int], has_room: Callable[[], bool]) -> None:

@@ -145,7 +145,9 @@ def test_room_is_made_before_a_wake_on_a_full_host(host, make_vm):
     wanted.start("nginx", 80)
     wanted.park()
     idle.policy(idle_after="1h")
-    eventually(lambda: re.search(r"no use seen in \d\ds", idle.api.why(idle.name).reason), 30, lambda: idle.api.why(idle.name))
+    eventually(
+        lambda: re.search(r"no use seen in \d\ds", idle.api.why(idle.name).reason), 30, lambda: idle.api.why(idle.name)
+    )
     host.configure(daemon='memory_reserve = "1000 GiB"')
     host.api.reload()
     try:
