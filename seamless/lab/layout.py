@@ -1,10 +1,13 @@
 """Everything that the lab puts on the machine, by name."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
-NAME = os.environ.get("SEAMLESS_LAB", "seamless-lab")  # Labs of different names can run side by side.
+# Labs with different suffixes can run side by side. `down` deletes by this name, so it can never be another's.
+SUFFIX = re.sub(r"[^a-z0-9]", "", os.environ.get("SEAMLESS_LAB", "").lower())[:12]
+NAME = f"seamless-lab-{SUFFIX}" if SUFFIX else "seamless-lab"
 CACHE = Path(os.environ.get("SEAMLESS_LAB_CACHE", "/var/cache/seamless-lab"))
 STATE = Path(f"/var/lib/{NAME}")
 RUN = Path(f"/run/{NAME}")  # The lab's services see this as their /run.

@@ -142,6 +142,10 @@ def is_wireguard_handshake(packet: Packet) -> bool:
     return packet.kind is Kind.UDP and (packet.payload[:4], packet.length) in _WIREGUARD_HANDSHAKES
 
 
+def is_wireguard_upkeep(packet: Packet) -> bool:
+    return is_wireguard_keepalive(packet) or is_wireguard_handshake(packet)
+
+
 def tcp_reply(
     to: Packet, flags: int, seq: int, ack: int, window: int, timestamp: int | None = None, payload: bytes = b""
 ) -> bytes:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from seamless.network.conversations import Conversations, HeartbeatMeter
 from seamless.network.diversion import Diversion
-from seamless.network.frames import FIN, RST, URG, Flow, Kind, Packet, arp_probe, parse
+from seamless.network.frames import FIN, RST, URG, Flow, Kind, Packet, arp_probe, is_wireguard_upkeep, parse
 from seamless.network.hold import MOST_FRAMES, Held, Hold
 from seamless.network.plan import Rules, Verdict
 from seamless.protocol.tracer import Datagram
@@ -44,7 +44,7 @@ class Gate:
         self._in_sink: set[str] = set()
         self._datagrams: deque[Held] = deque(maxlen=MOST_FRAMES)  # the last that went to copies
         self._candidate_bytes = 0
-        self._asleep = False
+        self._asleep = self._dozing = False
         self._watching = True
         self.conversations = Conversations()
         self.replied = threading.Event()  # the VM has sent data since it woke
@@ -95,8 +95,16 @@ class Gate:
 
     def sleep(self) -> None:
         with self._lock:
-            self._asleep = True
+            self._asleep, self._dozing = True, False
             self.replied.clear()
+
+    def doze(self) -> None:
+        """The VM runs, for upkeep alone. All else is treated as if it slept."""
+        with self._lock:
+            self._dozing = True
+            self.replied.clear()
+            for held in self._hold.take(None):
+                self._guard(held)
 
     def open(self) -> set[int]:
         """The VM runs. All but the copied sockets are its own again. Returns the ports that packets waited for."""
@@ -149,6 +157,10 @@ class Gate:
 
     def _guard(self, held: Held) -> None:
         nic, packet = held
+        if self._dozing and (packet.kind is Kind.NEIGHBOUR or is_wireguard_upkeep(packet)):
+            nic.to_vm(packet.frame)
+            if packet.kind is not Kind.NEIGHBOUR:
+                return
         reply = self.conversations.probe_reply(packet)
         if not reply and packet.kind is Kind.TCP and self._rules.ignores(packet.source):
             reply = self._answer_ignored(packet)

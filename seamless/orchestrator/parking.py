@@ -7,6 +7,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,14 +61,16 @@ class Parking:
             self.rules(),
             functools.partial(self.wake_for, "traffic"),
             self._answer_monitor,
-            functools.partial(self.wake_for, "upkeep"),
+            self._need_upkeep,
             settings.heartbeat_max_bytes,
         )
         self.pump: Pump | None = None
         self.slept = False  # the park was completed
         self.wanted: set[str] = set()  # the groups whose copies asked for the wake
         self.copied: list[CopyGroup] = list(record.groups)  # all that the tracer may have
-        self.rehearsed: list[int] = []  # the pages that a wake touches whatever it is for
+        self.rehearsed: Sequence[int] = ()  # the pages that a wake touches whatever it is for
+        self.upkeep = ""  # what the VM must briefly run for
+        self.dozed_seconds = 0.0
         self._sink_taps: list[int] = []
         self._updating = threading.RLock()
 
@@ -77,6 +80,10 @@ class Parking:
     def _answer_monitor(self, packet: Packet) -> bytes | None:
         probe = next((each for each in self.settings.probe_replies if each.port == packet.destination_port), None)
         return answer_probe(packet, probe.http_status, probe.http_body) if probe else None
+
+    def _need_upkeep(self, cause: str) -> None:
+        self.upkeep = cause
+        self.attention.set()
 
     def wake_for(self, kind: str, cause: str) -> None:
         """From any thread. The first cause counts."""

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from array import array
 
 from seamless.orchestrator.parking import Parking
 from seamless.orchestrator.settings import MIB
@@ -62,16 +63,20 @@ def rehearse(parking: Parking) -> None:
         if address := next((each.partition("/")[0] for each in own if ":" not in each), None):
             parking.gate.rehearse(nic, address)
     parking.agent.tell(guest.Graft(token, delta))
-    parking.rehearsed = working_set.mapped_pages(parking.record.hardware.pid)
+    parking.rehearsed = array("Q", working_set.mapped_pages(parking.record.hardware.pid))
     parking.agent.tell(guest.Rehearse())
 
 
-def pause(parking: Parking) -> None:
+def confirm(parking: Parking) -> None:
     # From here on nothing reaches the guest, so what the agent confirms stays true.
     parking.gate.sleep()
     if activity := parking.agent.ask(guest.Confirm(), guest.Confirmation).activity:
         parking.wake_for("traffic", activity[:200])
     parking.proceed()
+
+
+def pause(parking: Parking) -> None:
+    confirm(parking)
     parking.update(parked_at=time.time())
     parking.machine.mark(parked=True)
     parking.machine.pause()
@@ -94,7 +99,6 @@ def trim(parking: Parking) -> None:
         return cap is not None and cap.charged_bytes() + MIB < parking.settings.resident_target_bytes
 
     working_set.prefetch(pid, parking.vm.working_set.ranked(pid, parking.rehearsed, touched), has_room)
-    parking.rehearsed = []
 
 
 def save(parking: Parking) -> None:

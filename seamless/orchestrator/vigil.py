@@ -3,7 +3,8 @@
 import contextlib
 import time
 
-from seamless.orchestrator.parking import Parking
+from seamless.orchestrator.doze import doze
+from seamless.orchestrator.parking import Parking, TurnedRound
 from seamless.protocol.errors import SeamlessError, UnknownVm
 
 _LOOK_SECONDS = 1.0
@@ -21,6 +22,10 @@ def keep(parking: Parking) -> None:
             parking.wake_for("failure", "its sink ended")
         elif not parking.host.containers.is_listening():  # When dockerd comes back, it ends the sinks that it finds.
             parking.wake_for("failure", "dockerd ended")
+        elif cause := parking.upkeep:
+            parking.upkeep = ""
+            with contextlib.suppress(TurnedRound):
+                doze(parking, cause)
         elif time.monotonic() - asked > _ASK_LIBVIRT_SECONDS:
             asked = time.monotonic()
             _notice_interference(parking)

@@ -14,6 +14,7 @@ from tests.driving import ask, eventually, on_client, read_until
 from tests.vm.real_vm import RealVm, checked, lab
 
 PACKAGES = ("chrony", "wireguard-tools", "docker.io", "iptables", "busybox-static")
+DEVICE = f"wg-{layout.SUFFIX}"
 TUNNEL = ("198.19.5.1", "198.19.5.2")
 GUEST_SETUP = """
 echo 'server 198.18.0.2 iburst' > /etc/chrony/sources.d/lab.sources; chronyc reload sources
@@ -43,14 +44,14 @@ def _on_client(*command):
 @pytest.fixture(scope="module")
 def developer_lab(bridge_kind, tmp_path_factory):
     (own_key, own_public), (guest_key, guest_public) = _key_pair(), _key_pair()
-    key_file, device = tmp_path_factory.mktemp("wireguard") / "key", f"wg-{layout.NAME}"[-15:]
+    key_file = tmp_path_factory.mktemp("wireguard") / "key"
     key_file.write_text(own_key)
-    with lab(bridge_kind, packages=PACKAGES, suite="bookworm"), _on_client("wireguard-go", "-f", device):
+    with lab(bridge_kind, packages=PACKAGES, suite="bookworm"), _on_client("wireguard-go", "-f", DEVICE):
         vm = RealVm(layout.VMS[0])
         vm.run(GUEST_SETUP.format(tunnel=TUNNEL, key=guest_key, peer=own_public), timeout=300)
         peer = ("peer", guest_public, "endpoint", f"{vm.station.ipv4}:51820", "allowed-ips", TUNNEL[1])
-        on_client("wg", "set", device, "private-key", key_file, *peer, "persistent-keepalive", "25")
-        on_client("sh", "-ec", f"ip address add {TUNNEL[0]}/24 dev {device}; ip link set {device} up")
+        on_client("wg", "set", DEVICE, "private-key", key_file, *peer, "persistent-keepalive", "25")
+        on_client("sh", "-ec", f"ip address add {TUNNEL[0]}/24 dev {DEVICE}; ip link set {DEVICE} up")
         yield
 
 
@@ -113,13 +114,13 @@ def _left_alone(vm, editor):
     assert login.run("docker inspect -f '{{.State.Health.Status}}' box") == "healthy"
 
 
-def test_only_wireguards_handshake_wakes_it_and_it_parks_again(vm):
+def test_it_stays_parked_through_heartbeats_and_a_wireguard_handshake(vm):
     with _left_alone(vm, editor=True):
         vm.await_state("parked", 180)
-        causes = eventually(lambda: vm.events("woke"), 240)
-        vm.await_state("parked")
-        assert causes[0].startswith("a WireGuard handshake")
-        assert len(vm.events("woke")) == 1
+        vm.park()
+        handshakes = on_client("wg", "show", DEVICE, "latest-handshakes")
+        eventually(lambda: time.sleep(2) or on_client("wg", "show", DEVICE, "latest-handshakes") != handshakes, 200)
+        vm.stays_parked(5)
 
 
 @pytest.mark.long

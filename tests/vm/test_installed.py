@@ -27,9 +27,9 @@ def test_an_installed_release_brings_up_the_lab_and_parks(tmp_path, source):
     script = """
         trap 'seamless lab down' EXIT
         seamless lab up; eval "$(seamless lab env)"; seamless park vm1; virsh domstate vm1
-        seamless lab client -- curl -sI vm1; cat /proc/$(cat /run/$SEAMLESS_LAB/lab-daemon.pid)/cmdline
+        seamless lab client -- curl -sI vm1; cat /proc/$(cat /run/seamless-lab-$SEAMLESS_LAB/lab-daemon.pid)/cmdline
     """
-    environment = {**os.environ, "PATH": f"{python.parent}:{os.environ['PATH']}", "SEAMLESS_LAB": f"{layout.NAME}2"}
+    environment = {**os.environ, "PATH": f"{python.parent}:{os.environ['PATH']}", "SEAMLESS_LAB": f"{layout.SUFFIX}2"}
     done = subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert all(each in done.stdout for each in ("paused", "200 OK", str(python)))

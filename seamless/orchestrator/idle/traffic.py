@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 
-from seamless.network.frames import ACK, RST, SYN, Flow, Kind, Packet
+from seamless.network.frames import ACK, RST, SYN, Flow, Kind, Packet, is_wireguard_upkeep
 from seamless.network.watch import Capture, Sighting
 from seamless.orchestrator.idle.activity import Use, latest
 from seamless.orchestrator.idle.heartbeats import carries_heartbeats, find_heartbeats
@@ -21,8 +21,6 @@ _MAX_FLOWS = 1024
 _MAX_SEGMENTS = 128  # of one connection; enough for three slow keep-alives among the other end's quick ones
 _IGNORED_SHARE = 0.9  # of a full buffer, for the frames that did not fit to pass for ignored too
 _ANSWER_SECONDS = 5.0  # a datagram this soon after one in the other direction answers it
-# WireGuard's handshake, cookie and empty message, by their first four bytes and their length.
-_WIREGUARD_UPKEEP = {(b"\1\0\0\0", 148), (b"\2\0\0\0", 92), (b"\3\0\0\0", 64), (b"\4\0\0\0", 32)}
 
 _SocketKey = tuple[str, int, str, int]  # the protocol, the VM's port, and the peer's address and port if it has one
 
@@ -156,7 +154,7 @@ def _judge_payloads(conversation: _Conversation, flow: Flow, settings: VmSetting
 
 
 def _udp_use(conversation: _Conversation, sighting: Sighting, flow: Flow, settings: VmSettings) -> Use | None:
-    if (sighting.packet.payload[:4], sighting.packet.length) in _WIREGUARD_UPKEEP:
+    if is_wireguard_upkeep(sighting.packet):
         return None
     if sighting.at - conversation.began_at > _ANSWER_SECONDS:
         conversation.began_at, conversation.peer_began = sighting.at, sighting.to_vm
