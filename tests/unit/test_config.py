@@ -52,7 +52,7 @@ def test_version_1_opens():
         ignore_processes=("@background", "telegraf"),
         copy_processes=("rsyslogd",),
         hold_deadline_seconds=2.5,
-        resident_target_bytes=80 * MIB,
+        resident_target_bytes=72 * MIB,
         idle_after_seconds=900,
         observe_only=True,
         ignore_sources=(ip_network("192.0.2.7/32"), ip_network("2001:db8::/64")),

@@ -44,7 +44,7 @@ class Host:
         return Schedule(self.due)
 
     def resident_bytes(self, name):
-        return 456 * MIB
+        return 480 * MIB
 
     def park(self, name, reason):
         self._misbehave("park", name)

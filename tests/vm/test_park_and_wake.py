@@ -60,6 +60,7 @@ def test_a_new_connection_needs_no_second_syn_and_sees_the_right_time(vm):
     assert client_counter("TCPSynRetrans") == retransmissions
 
 
+@pytest.mark.alone
 def test_the_memory_goes_to_the_host_and_comes_back_intact(vm):
     login = vm.login()
     login.run("mount --mkdir -t tmpfs -o size=600M tmpfs /run/data; head -c 500M /dev/urandom > /run/data/file")
@@ -84,9 +85,14 @@ def test_the_memory_goes_to_the_host_and_comes_back_intact(vm):
 
 def test_the_balloon_spares_the_swap_what_the_guest_has_freed(vm):
     vm.run("python3 -c 'b\"x\" * (500 << 20)'")
-    vm.park()
     qemu = (layout.RUN / f"libvirt/qemu/{vm.name}.pid").read_text()
-    assert procfs.size_bytes(procfs.fields(f"/proc/{qemu}/status")["VmSwap"]) < 650 << 20
+
+    def backed_bytes():
+        return sum(procfs.size_bytes(procfs.fields(f"/proc/{qemu}/status")[name]) for name in ("RssAnon", "VmSwap"))
+
+    before = backed_bytes()
+    vm.park()
+    assert before - backed_bytes() > 250 << 20
     assert "actual 1048576" in virsh("dommemstat", vm.name)
 
 
