@@ -36,6 +36,7 @@ class Call(enum.IntEnum):
     UNSHARE = 272
     SETNS = 308
     SECCOMP = 317
+    PIDFD_OPEN = 434  # A Python that was built for old kernels has no os.pidfd_open.
     PIDFD_GETFD = 438
     PROCESS_MADVISE = 440
 
@@ -81,7 +82,7 @@ def in_network(namespace: str | os.PathLike[str]) -> Iterator[None]:
 
 def borrow_descriptor(pid: int, descriptor: int) -> int:
     """A descriptor of ours for the same open file as a process's."""
-    handle = os.pidfd_open(pid)
+    handle = syscall(Call.PIDFD_OPEN, pid, 0)
     try:
         return syscall(Call.PIDFD_GETFD, handle, descriptor, 0)
     finally:

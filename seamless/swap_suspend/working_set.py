@@ -75,7 +75,7 @@ def _read_back(pid: int, pages: list[int]) -> None:
             runs[-1][1] += PAGE_BYTES
         else:
             runs.append([page, PAGE_BYTES])
-    handle = os.pidfd_open(pid)
+    handle = libc.syscall(libc.Call.PIDFD_OPEN, pid, 0)
     try:
         while runs:
             vectors = (ctypes.c_ulong * (2 * len(runs)))(*itertools.chain(*runs))
