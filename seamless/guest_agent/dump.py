@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
+import threading
 from pathlib import Path
 
 from seamless.guest_agent.freezer import Original
@@ -16,6 +18,7 @@ from seamless.linux import criu_log, libc, procfs, ptrace
 from seamless.linux.memory import ProcessMemory, areas_of, parse_area
 from seamless.linux.programs import ProgramFailed, run
 from seamless.protocol.errors import SeamlessError
+from seamless.protocol.guest import CRIU_GRACE_SECONDS
 from seamless.protocol.state import MappedFile, ReplayedCall
 
 _SMAPS_HEADING = re.compile(r"^(?=[0-9a-f]+-[0-9a-f]+ )", re.MULTILINE)
@@ -64,11 +67,22 @@ def dump(original: Original, files: tuple[MappedFile, ...], folder: Path, timeou
         *("--leave-running", "--shell-job", "--manage-cgroups=ignore"),
         *(f"--external={name}" for name in sorted({_external_name(path) for path in paths})),
     ]
+    # Killing CRIU while it has the process make a call would kill the process too. Without its folder it fails at its
+    # next image, and puts everything back. Only one that hangs is killed.
+    call_off = threading.Timer(timeout_seconds, shutil.rmtree, (folder, True))
+    call_off.start()
+    cause = ""
     try:
-        run(*command, timeout=max(timeout_seconds, 0.01), preexec_fn=enter_view, env=_ENVIRONMENT)
+        run(*command, timeout=max(timeout_seconds, 0) + CRIU_GRACE_SECONDS, preexec_fn=enter_view, env=_ENVIRONMENT)
     except ProgramFailed as error:
-        cause = criu_log.explain(error, folder)
-        raise SeamlessError(f"criu dump {cause}; `criu check` in the guest may say more") from None
+        cause = f"{criu_log.explain(error, folder)}; `criu check` in the guest may say more"
+    finally:
+        call_off.cancel()
+        call_off.join()
+    if not (folder / "smaps").exists():
+        cause = "did not finish within hold_deadline; raise that, or lower copy_max"
+    if cause:
+        raise SeamlessError(f"criu dump {cause}")
 
 
 def _external_name(path: str) -> str:

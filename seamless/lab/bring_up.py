@@ -72,9 +72,7 @@ def _start_services(swap_mib: int) -> None:
         folder.mkdir(parents=True)
     run("mount", "-t", "tmpfs", "-o", "mode=755", layout.NAME, layout.RUN)  # libvirt syncs a file there at each resume.
     for cgroup in lab_cgroups():
-        for name in ("cpuset.cpus", "cpuset.mems"):  # On cgroup v1 these start empty, and nothing could join.
-            if (cgroup / "tasks").exists() and (cgroup / name).exists():
-                (cgroup / name).write_text((cgroup.parent / name).read_text())
+        _make_usable(cgroup)
     if swap_mib:
         _add_swap(swap_mib)
     network.create_namespaces()
@@ -82,6 +80,15 @@ def _start_services(swap_mib: int) -> None:
         command = ["setsid", "--fork", sys.executable, "-Pm", "seamless.lab.supervisor"]
         subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", check=True, timeout=30)
     _await_service("supervisor", layout.OVS_RUN / "db.sock")
+
+
+def _make_usable(cgroup: Path) -> None:
+    if (offered := cgroup / "cgroup.controllers").exists():  # On v2 its children get only what it hands down.
+        for controller in {"cpu", "memory", "pids"} & set(offered.read_text().split()):
+            (cgroup / "cgroup.subtree_control").write_text(f"+{controller}")
+    elif (cgroup / "cpuset.cpus").exists():  # On v1 these start empty, and nothing could join.
+        for name in ("cpuset.cpus", "cpuset.mems"):
+            (cgroup / name).write_text((cgroup.parent / name).read_text())
 
 
 def _add_swap(swap_mib: int) -> None:

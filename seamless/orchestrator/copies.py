@@ -15,8 +15,7 @@ from seamless.protocol.errors import BadMessage, SeamlessError
 from seamless.protocol.state import Delta, MappedFile, Snapshot, SocketDelta
 from seamless.sink.restore import Restorer, Source
 
-# Beyond its deadline, for an agent that is ending a CRIU that missed it.
-_GRACE_SECONDS = 3
+_GRACE_SECONDS = 3  # beyond a deadline, for the answer to arrive
 _GRAFT_ATTEMPTS, _GRAFT_SECONDS = 6, 5.0
 _GRAFT_BYTES_PER_SECOND = 2 << 20
 NOTHING = tracer.Exported(Delta(), ())
@@ -61,7 +60,7 @@ def _restore(parking: Parking, restorer: Restorer, group: CopyGroup, inward_netw
     request = guest.Checkpoint(
         group.token, group.pids, inodes, allowed, parking.settings.heartbeat_max_bytes is not None
     )
-    snapshot = parking.agent.ask(request, Snapshot, allowed + _GRACE_SECONDS)
+    snapshot = parking.agent.ask(request, Snapshot, allowed + guest.CRIU_GRACE_SECONDS + _GRACE_SECONDS)
     if len(snapshot.processes) > len(group.pids) or [state.inode for state in snapshot.sockets] != list(inodes):
         raise BadMessage("the agent's checkpoint is of other processes or sockets than were asked for")
 

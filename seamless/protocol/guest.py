@@ -11,6 +11,7 @@ CHANNEL_NAME = "org.seamless.agent.0"
 READ_LIMIT_BYTES = 2 << 20
 # A guest that runs this long with frozen gateways and no word from the daemon thaws them.
 ABANDONED_SECONDS = 60
+CRIU_GRACE_SECONDS = 5  # for a dump that was called off at its deadline to end by itself
 
 
 @dataclass(frozen=True)

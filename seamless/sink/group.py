@@ -30,6 +30,8 @@ class Group:
         self._moved: set[int] = set()
         self._unanswered: set[int] = set()
         self._last_input: dict[int, float] = {}
+        self._backlog: dict[int, int] = {}  # bytes that a connection came with, until the copies read from it
+        self._settled: dict[int, int] = {}  # those of them that the copies leave alone, as the originals did
         self._exported: Exported | None = None
         try:
             for lent in request.sockets:
@@ -43,12 +45,15 @@ class Group:
             raise
 
     def start(self) -> None:
+        self._backlog = {inode: sockets.queued_bytes(self.links[inode].fileno()) for inode in self._streams}
         for copy in self.copies:
             copy.start()
 
     def _note_transfer(self, inode: int, received: bool) -> None:
         self._moved.add(inode)
         if received:
+            self._backlog.pop(inode, None)
+            self._settled.pop(inode, None)
             self._unanswered.add(inode)
             self._last_input[inode] = time.monotonic()
         else:
@@ -64,7 +69,7 @@ class Group:
         self._halt()
         recent = [inode for inode, at in self._last_input.items() if time.monotonic() - at < _AFTERMATH_SECONDS]
         reason = f"{copy.restored.name} {attempt}"
-        if cause := [*self._unanswered, *recent, *filter(self._is_readable, self.links)]:
+        if cause := [*self._unanswered, *recent, *filter(self._has_input, self.links)]:
             self._report("wake", f"{reason} after input {self._origin(cause[0])}")
         elif copy.ended and self._moved:
             self._report("wake", f"the copy of {reason}")
@@ -78,7 +83,9 @@ class Group:
 
         Returns whether to look again later.
         """
-        if self._exported or not self._is_readable(inode):
+        if self.notice.state == "running" and self._backlog.get(inode):
+            self._settled[inode] = self._backlog[inode]
+        if self._exported or not self._has_input(inode):
             return False
         if self.notice.state == "guard":
             self._report("wake", f"input {self._origin(inode)} for {self.copies[0].restored.name}")
@@ -86,7 +93,9 @@ class Group:
             self._report("wake", f"{self.copies[0].restored.name} did not read its input {self._origin(inode)}")
         return self.notice.state == "running"
 
-    def _is_readable(self, inode: int) -> bool:
+    def _has_input(self, inode: int) -> bool:
+        if inode in self._settled:
+            return sockets.queued_bytes(self.links[inode].fileno()) != self._settled[inode]
         poll = select.poll()
         poll.register(self.links[inode], select.POLLIN)
         return bool(poll.poll(0))

@@ -34,8 +34,6 @@ class StandIn(DrivenVm):
         self._cgroups = {self.freezer, roots.get("memory", roots[cgroups.UNIFIED]) / layout.CGROUP / station.name}
         for cgroup in self._cgroups:
             cgroup.mkdir()
-        if "memory" not in roots:
-            (self.freezer.parent / "cgroup.subtree_control").write_text("+memory")
         (self.folder / "shared").mkdir(parents=True)
         (self.folder / "shared/agent").write_bytes(build_agent())
         run(

@@ -67,6 +67,19 @@ def test_a_failed_checkpoint_makes_a_guard_and_harms_nothing(vm, criu, reason):
     assert ask(link, "get colour") == "red"
 
 
+def test_a_dump_that_is_called_off_at_any_moment_leaves_the_original_running(vm):
+    vm.start_gateway("store.py", "threads", "futexes")
+    link = vm.connect(7000)
+    digest, modes = ask(link, "grow 16"), set()
+    for milliseconds in (10, 40, 70, 100, 150, 250, 20_000):
+        vm.policy(hold_deadline=f"{milliseconds}ms")
+        vm.park()
+        modes.add(vm.gateway("python3").mode)
+        vm.wake()
+        assert ask(link, "digest") == digest
+    assert modes == {"guard", "copy"}
+
+
 @pytest.mark.parametrize(
     ("damage", "reason"),
     [
@@ -130,6 +143,7 @@ def test_queued_bytes_and_unfinished_connections_arrive_once(vm):
     time.sleep(0.5)
     vm.park()
     assert vm.gateway("python3").mode == "copy", vm.status().gateways
+    vm.stays_parked(1)
     # Reading lets the sink send some of the queue, and the VM sends the rest.
     received = read_exactly(unsent, sent // 3)
     vm.wake()

@@ -49,6 +49,7 @@ def two_vlans():
     run("ip", "netns", "delete", far)
 
 
+@pytest.mark.open_vswitch
 def test_bridged_and_nat_guests_on_two_vlans_stay_connected_and_apart(host, two_vlans, make_vm):
     bridged, behind_nat = make_vm(), make_vm("bridge", "nat0")
     network.ovs_vsctl("set", "port", bridged.port, "tag=10")
@@ -82,6 +83,7 @@ def test_bridged_and_nat_guests_on_two_vlans_stay_connected_and_apart(host, two_
     connected_and_apart()
 
 
+@pytest.mark.open_vswitch
 def test_a_restart_of_open_vswitch_leaves_a_parked_vm_reachable(vm):
     vm.start_gateway("store.py", "epoll")
     link = vm.connect(7000)
