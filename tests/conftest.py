@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.driving", "tests.leaks")
+pytest.register_assert_rewrite("tests.driving", "tests.leaks", "tests.servers")
 
 
 def pytest_addoption(parser):

@@ -1,133 +1,24 @@
 """Debian's servers, unchanged, with stock clients. What the tests see becomes the table in docs/compatibility.md."""
 
-import ftplib
-import http.client
 import os
 import re
 import socket
 import ssl
 import struct
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from seamless.lab import layout
-from seamless.lab.clients import KEEPALIVES
-from seamless.linux import libc
-from tests.driving import ask, eventually, read_exactly, read_until
+from tests.driving import eventually, read_exactly, read_until
+from tests.servers import SERVERS, Ftp, park_with_and_without_a_connection
 
 TABLE = Path(__file__).parents[2] / "docs/compatibility.md"
-PHP = "echo '<?php echo 6 * 7;' > /var/www/html/sum.php"
-
-
-class Ssh:
-    request = "a keystroke"
-
-    def __init__(self, vm):
-        self._login = vm.login(*KEEPALIVES)
-
-    def use(self):
-        assert self._login.run("echo $((6 * 7))") == "42"
-
-
-class Ftp:
-    request = "`LIST`"
-
-    def __init__(self, vm):
-        self.client = ftplib.FTP(timeout=30)
-        vm.opened.callback(self.client.close)
-        with libc.in_network(layout.netns_path(layout.CLIENT_NETNS)):
-            self.client.connect(vm.station.ipv4)
-        self.client.login()
-
-    def use(self):
-        with libc.in_network(layout.netns_path(layout.CLIENT_NETNS)):
-            assert self.client.nlst() == ["hello"]
-
-
-def http_client(port, path, expected):
-    class Http:
-        request = "a request"
-
-        def __init__(self, vm):
-            self._client = http.client.HTTPConnection(vm.station.ipv4, port)
-            self._client.auto_open = False  # A lost connection must fail the test, not be replaced.
-            self._client.sock = vm.connect(port)
-            self.use()
-
-        def use(self):
-            self._client.request("GET", path)
-            assert expected in self._client.getresponse().read().decode()
-
-    return Http
-
-
-class Redis:
-    request = "a command"
-
-    def __init__(self, vm):
-        self._link, self._count = vm.connect(6379), 0
-        self.use()
-
-    def use(self):
-        self._count += 1
-        assert ask(self._link, f"INCR {id(self)}\r") == f":{self._count}"
-
-
-@dataclass(frozen=True)
-class Server:
-    process: str
-    port: int
-    setup: str
-    command: str
-    client: type
-
-
-# Web servers close an idle connection after a few seconds by default, so theirs are given longer.
-SERVERS = {
-    "Dropbear": Server("dropbear", 22, "mkdir -p /etc/dropbear", "dropbear -RF", Ssh),
-    "vsftpd": Server(
-        "vsftpd",
-        21,
-        "mkdir -p /run/vsftpd/empty; touch /srv/ftp/hello; echo anonymous_enable=YES >> /etc/vsftpd.conf",
-        "vsftpd",
-        Ftp,
-    ),
-    "OpenSSH": Server("sshd", 22, "chmod 600 /etc/ssh/*_key", "/usr/sbin/sshd -D", Ssh),
-    "Lighttpd with PHP": Server(
-        "lighttpd",
-        80,
-        f"{PHP}; install -do www-data /run/lighttpd; lighty-enable-mod fastcgi-php; "
-        "echo 'server.max-keep-alive-idle = 300' >> /etc/lighttpd/lighttpd.conf",
-        "lighttpd -Df /etc/lighttpd/lighttpd.conf",
-        http_client(80, "/sum.php", "42"),
-    ),
-    "Apache 2 with PHP": Server(
-        "apache2",
-        80,
-        f"{PHP}; echo 'KeepAliveTimeout 300' >> /etc/apache2/apache2.conf",
-        "apache2ctl -DFOREGROUND",
-        http_client(80, "/sum.php", "42"),
-    ),
-    "Tomcat": Server(
-        "java",
-        8080,
-        'sed -i \'s/connectionTimeout="[0-9]*"/connectionTimeout="300000"/\' /etc/tomcat10/server.xml',
-        "env CATALINA_BASE=/var/lib/tomcat10 CATALINA_TMPDIR=/tmp /usr/share/tomcat10/bin/catalina.sh run",
-        http_client(8080, "/", "It works"),
-    ),
-    "nginx": Server("nginx", 80, "true", "nginx", http_client(80, "/", "<html")),
-    "Redis": Server("redis-server", 6379, "true", "redis-server --protected-mode no --dir /tmp", Redis),
-}
 
 
 def start(vm, name):
     server = SERVERS[name]
     vm.run(server.setup)
-    if name == "Dropbear":
-        vm.run("dropbearconvert openssh dropbear /etc/ssh/ssh_host_ed25519_key /etc/dropbear/dropbear_ed25519_host_key")
     vm.start(server.command, server.port)
     return server
 
@@ -146,31 +37,14 @@ def in_general(cause):
 @pytest.mark.parametrize("name", SERVERS)
 def test_a_server_works_with_and_without_an_open_connection(vm, name):
     server = start(vm, name)
-    vm.policy(copy_max="512M", hold_deadline="20s")
-    vm.park()
-    assert {gateway.mode for gateway in vm.status().gateways} == {"guard"}
-    vm.stays_parked(1)
-    client = server.client(vm)
-    first_cause = vm.woke()
-    assert first_cause.endswith(f"to port {server.port}")
-
-    vm.park()
-    vm.stays_parked(5)
-    gateway = vm.gateway(server.process)
-    # Only a copy that was restored and ran can have been stopped by its own timer.
-    assert gateway.mode == "copy" or "its copy is stopped" in gateway.reason, gateway
-    sink_bytes = vm.status().sink_bytes
-    client.use()
-    cause = vm.woke()
-    client.use()
-    server.client(vm).use()
+    first_cause, gateway, cause, sink_bytes = park_with_and_without_a_connection(vm, server)
     mode = "copy" if gateway.mode == "copy" else f"copy, then guard: {gateway.reason.split(' with no')[0]}"
     record(
         name,
         [
             f"guard: {in_general(first_cause)}",
             mode,
-            f"{client.request}: {in_general(cause)}",
+            f"{server.client.request}: {in_general(cause)}",
             f"{sink_bytes / 1e6:.1f}",
         ],
     )
