@@ -109,7 +109,11 @@ class DrivenVm:
         link = self.opened.enter_context(client_socket(address, kind, **options))
         if prepare:
             prepare(link)
-        link.connect((address, port))
+        try:
+            link.connect((address, port))
+        except OSError:
+            link.close()  # It would go on sending SYNs.
+            raise
         return link
 
     def login(self, *options, user="root"):

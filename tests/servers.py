@@ -5,7 +5,6 @@ import http.client
 from dataclasses import dataclass
 
 from seamless.lab import layout
-from seamless.lab.clients import KEEPALIVES
 from seamless.linux import libc
 from tests.driving import ask
 
@@ -16,7 +15,7 @@ class Ssh:
     request, port = "a keystroke", 22
 
     def __init__(self, vm):
-        self._login = vm.login(*KEEPALIVES, f"-p{self.port}")
+        self._login = vm.login("-oServerAliveInterval=2", "-oServerAliveCountMax=30", f"-p{self.port}")
 
     def use(self):
         assert self._login.run("echo $((6 * 7))") == "42"

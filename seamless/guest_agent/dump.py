@@ -13,6 +13,7 @@ import shutil
 import threading
 from pathlib import Path
 
+from seamless.guest_agent import priority
 from seamless.guest_agent.freezer import Original
 from seamless.linux import criu_log, libc, procfs, ptrace
 from seamless.linux.memory import ProcessMemory, areas_of, parse_area
@@ -54,7 +55,11 @@ def dump(original: Original, files: tuple[MappedFile, ...], folder: Path, timeou
     masks = {name: f"{folder}/{name}" for name in ("fd", "ns", "smaps")}
     masks.update({f"task/{tid}/children": os.devnull for tid in procfs.threads(pid)})
 
+    urgent = priority.is_hurrying()
+
     def enter_view() -> None:
+        if urgent:
+            priority.hurry(priority.CRIU_PRIORITY)
         libc.join_namespace(f"/proc/{pid}/ns/net")  # CRIU's parasite calls back over an abstract socket.
         libc.unshare_mounts()
         for name, source in masks.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
 import threading
@@ -12,14 +11,16 @@ from typing import Any, Callable
 from seamless.guest_agent import graft, groups, hooks, readiness, rehearsal, schedule, socket_table
 from seamless.guest_agent.checkpoint import checkpoint
 from seamless.guest_agent.discovery import discover
+from seamless.guest_agent.priority import AGENT_PRIORITY, hurry, relax
 from seamless.guest_agent.probing import probe_peers
+from seamless.guest_agent.self_test import trial_dump
 from seamless.guest_agent.usage import inhibitors, measure_usage
 from seamless.linux import procfs
 from seamless.protocol import guest, idle
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.inventory import Inventory
 from seamless.protocol.release import VERSION
-from seamless.protocol.state import Delta
+from seamless.protocol.state import Delta, Snapshot
 
 
 class Requests:
@@ -29,7 +30,7 @@ class Requests:
         self._listening: frozenset[int] = frozenset()
 
     def handlers(self) -> dict[type, Callable[[Any], object]]:
-        def done(action: Callable[[Any], None]) -> Callable[[Any], guest.Done]:
+        def done(action: Callable[[Any], object]) -> Callable[[Any], guest.Done]:
             def handle(request: Any) -> guest.Done:
                 action(request)
                 return guest.Done()
@@ -44,7 +45,8 @@ class Requests:
             guest.BeforePark: done(lambda _: hooks.before_park()),
             guest.GetMemory: lambda _: guest.Memory(*map(procfs.meminfo_bytes, ("MemTotal", "MemFree"))),
             guest.Read: _read,
-            guest.Checkpoint: checkpoint,
+            guest.WarmUp: done(lambda _: trial_dump()),
+            guest.Checkpoint: _checkpoint,
             guest.HandOver: done(_hand_over),
             guest.ProbePeers: done(lambda _: probe_peers(_frozen_inodes())),
             guest.PrepareRehearsal: _prepare_rehearsal,
@@ -66,12 +68,12 @@ class Requests:
         return inventory
 
     def _rehearse(self, _: guest.Rehearse) -> None:
-        _hurry(False)
+        relax()
         rehearsal.rehearse(self._gateways)
 
     def _confirm(self, _: guest.Confirm) -> guest.Confirmation:
         confirmation = guest.Confirmation(self._activity())
-        _hurry(True)
+        hurry(AGENT_PRIORITY)
         return confirmation
 
     def _activity(self) -> str:
@@ -87,16 +89,17 @@ class Requests:
         return next((f"the inhibitor {name!r}" for name in inhibitors()), "")
 
 
-def _hurry(on: bool) -> None:
-    """Setting the clock stirs up systemd and every timer that is overdue. The wake's own work goes before theirs."""
-    policy = os.SCHED_FIFO | os.SCHED_RESET_ON_FORK if on else os.SCHED_OTHER
-    with contextlib.suppress(PermissionError):
-        os.sched_setscheduler(0, policy, os.sched_param(int(on)))
+def _checkpoint(request: guest.Checkpoint) -> Snapshot:
+    hurry(AGENT_PRIORITY)
+    try:
+        return checkpoint(request)
+    finally:
+        relax()
 
 
 def _prepare_rehearsal(request: guest.PrepareRehearsal) -> Delta:
     delta = rehearsal.freeze_scratch_process(request.token)
-    _hurry(True)
+    hurry(AGENT_PRIORITY)
     return delta
 
 
@@ -124,7 +127,7 @@ def _graft(request: guest.Graft) -> None:
 
 
 def _finish(request: guest.Finish) -> None:
-    _hurry(False)
+    relax()
     graft.finish()
     hooks.after_wake()
     threading.Thread(target=schedule.catch_up, args=(request.slept_seconds,), daemon=True).start()

@@ -29,14 +29,19 @@ def copy_obstacle() -> str:
     if cgroups.UNIFIED not in cgroups.hierarchies():
         return "the guest has no cgroup v2 freezer; boot it with systemd.unified_cgroup_hierarchy=1"
     build = (program, os.stat(program).st_ctime_ns)
-    failure = "" if build in _passed else _try_dump(build, int(time.monotonic() // _RETRY_SECONDS))
+    failure = "" if build in _passed else _remembered_trial(build, int(time.monotonic() // _RETRY_SECONDS))
     if not failure:
         _passed.add(build)
     return failure
 
 
 @functools.lru_cache(maxsize=1)
-def _try_dump(_build: tuple[str, int], _period: int) -> str:
+def _remembered_trial(_build: tuple[str, int], _period: int) -> str:
+    return trial_dump()
+
+
+def trial_dump() -> str:
+    """What went wrong, or nothing."""
     original = Original.of(scratch.spawn())
     group = Group("selftest", (original,), scratch=True)
     group.save()

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from seamless.guest_agent import graft, groups
+from seamless.guest_agent import graft, groups, priority
 from seamless.guest_agent.requests import Requests
 from seamless.linux import systemd
 from seamless.protocol import framing
@@ -40,6 +40,7 @@ class _Server:
             self._silent_seconds = 0
             if groups.frozen_groups():
                 log.error("the daemon has been silent for %d s: thawing the gateways", ABANDONED_SECONDS)
+            priority.relax()
             graft.finish()
 
     def feed_watchdog(self, interval_seconds: float) -> None:

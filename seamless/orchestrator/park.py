@@ -100,6 +100,8 @@ def _copy_gateways(parking: Parking) -> None:
     choice = _discover(parking)[1]
     if not parking.record.sink or not parking.record.sink.is_alive():
         raise SeamlessError("the sink has ended; see Docker's log")
+    if choice.groups and parking.record.strategy == "swap":
+        parking.agent.tell(guest.WarmUp())
     restorer = Restorer(parking.record.sink, parking.host.settings.run_dir)
     deadline = time.monotonic() + _MOST_COPYING_SECONDS
     for group in choice.groups:

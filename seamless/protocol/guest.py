@@ -66,6 +66,11 @@ class Chunk:
 
 
 @dataclass(frozen=True)
+class WarmUp:
+    """Dump a scratch process, so that a checkpoint does not wait for CRIU to come back from the host's swap."""
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """Freeze the processes that hold these sockets, and dump them. Answered by `Snapshot`."""
 

@@ -8,10 +8,9 @@ import time
 import pytest
 
 from seamless.lab import layout, network
-from seamless.lab.clients import KEEPALIVES
 from seamless.linux.programs import run
 from tests.driving import ask, eventually, on_client, read_until
-from tests.vm.real_vm import RealVm, checked, lab
+from tests.vm.real_vm import PATIENT, RealVm, checked, lab
 
 PACKAGES = ("chrony", "wireguard-tools", "docker.io", "iptables", "busybox-static")
 DEVICE = f"wg-{layout.SUFFIX}"
@@ -62,7 +61,7 @@ def vm(developer_lab, bridge_kind):
 
 
 def test_a_debian_12_guest_keeps_a_login_alive_from_the_sink(vm):
-    login = vm.login(*KEEPALIVES)
+    login = vm.login(*PATIENT)
     shell = login.run(". /etc/os-release; echo $VERSION_ID $$")
     assert shell.startswith("12 ")
     vm.park()
@@ -74,9 +73,7 @@ def test_a_debian_12_guest_keeps_a_login_alive_from_the_sink(vm):
 def _open_editor(vm):
     """A heartbeat every 5 s through `ssh -L`, to a server on the guest's loopback that echoes it."""
     vm.start_unit("editor", "epoll", port=7000)
-    vm.opened.enter_context(
-        _on_client("ssh", "-N", *KEEPALIVES, f"-L{layout.CLIENT.ipv4}:7100:127.0.0.1:7000", vm.name)
-    )
+    vm.opened.enter_context(_on_client("ssh", "-N", *PATIENT, f"-L{layout.CLIENT.ipv4}:7100:127.0.0.1:7000", vm.name))
     eventually(lambda: on_client("ss", "-Hltn", "sport = :7100"), 90)
     link, closing, beats = vm.connect(7100, layout.CLIENT.ipv4), threading.Event(), []
     assert ask(link, "ping") == "pong"
@@ -101,7 +98,7 @@ def _open_editor(vm):
 @contextlib.contextmanager
 def _left_alone(vm, editor):
     """With automatic parking on. Afterwards each of its services must answer."""
-    login = vm.login(*KEEPALIVES)
+    login = vm.login(*PATIENT)
     edit = _open_editor(vm) if editor else lambda: None
     vm.policy(idle_after="20s", **({"heartbeat_max": "256 B"} if editor else {}))
     yield

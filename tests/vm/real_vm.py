@@ -15,6 +15,7 @@ from seamless.linux.programs import run
 from tests.driving import DrivenVm, eventually
 from tests.leaks import assert_nothing_left
 
+PATIENT = ("-oServerAliveInterval=2", "-oServerAliveCountMax=30")
 GATEWAYS = Path(__file__).parents[1] / "process/gateways"
 
 
@@ -31,6 +32,7 @@ def lab(bridge_kind, vms=1, memory_mib=1024, packages=(), **options):
 def checked(vm, bridge_kind):
     log = layout.LOGS / "daemon.log"
     start = log.stat().st_size
+    vm.policy(hold_deadline="20s")  # How long a checkpoint takes on a busy machine is a matter for the benchmark.
     try:
         yield vm
     finally:

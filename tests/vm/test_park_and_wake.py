@@ -14,7 +14,7 @@ from seamless.lab.clients import KEEPALIVES, client_bytes_received
 from seamless.linux import procfs
 from seamless.linux.programs import run
 from tests.driving import ask, client_counter, eventually, on_client, read_until
-from tests.vm.real_vm import seamless, virsh
+from tests.vm.real_vm import PATIENT, seamless, virsh
 
 WHO = "echo $$ $KEPT $(tty) $XDG_SESSION_ID"
 NOTICED = (
@@ -24,6 +24,7 @@ NOTICED = (
 )
 
 
+@pytest.mark.alone
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("later_parks_seconds", [3, pytest.param(60, marks=pytest.mark.long)])
 def test_one_login_survives_ten_parks_and_nothing_in_the_guest_notices(vm, later_parks_seconds):
@@ -99,7 +100,7 @@ def test_the_balloon_spares_the_swap_what_the_guest_has_freed(vm):
 @pytest.mark.network
 @pytest.mark.parametrize(("strategy", "libvirt_state"), [("ram", "paused"), ("disk", "shut off")])
 def test_the_other_strategies_keep_a_login_too(vm, strategy, libvirt_state):
-    login = vm.login(*KEEPALIVES)
+    login = vm.login(*PATIENT)
     shell = login.run(WHO)
     for use in (lambda: login.run("true"), vm.get):
         assert seamless("park", vm.name, "--strategy", strategy).returncode == 0
@@ -122,7 +123,7 @@ def test_the_command_line_reports_and_refuses(vm):
 
 
 def test_a_missing_agent_is_refused_with_the_cure(vm):
-    login = vm.login(*KEEPALIVES)
+    login = vm.login(*PATIENT)
     login.run("systemctl stop seamless-agent")
     refusal = seamless("park", vm.name)
     login.run("systemctl start seamless-agent")
@@ -131,7 +132,7 @@ def test_a_missing_agent_is_refused_with_the_cure(vm):
 
 
 def test_too_little_swap_is_refused_with_the_cure(vm):
-    login = vm.login(*KEEPALIVES)
+    login = vm.login(*PATIENT)
     # The daemon is shown a /proc/meminfo of a host whose swap is nearly full: this machine's may be in others' use.
     meminfo = layout.RUN / "meminfo"
     meminfo.write_text(re.sub(r"SwapFree:\s+\d+", "SwapFree: 1024", procfs.text("/proc/meminfo")))

@@ -11,11 +11,10 @@ import pytest
 
 from seamless.client import SeamlessError
 from seamless.lab import guests, images, layout, network
-from seamless.lab.clients import KEEPALIVES
 from seamless.linux.programs import run
 from seamless.sink.image import SUITE
 from tests.driving import eventually
-from tests.vm.real_vm import seamless, virsh
+from tests.vm.real_vm import PATIENT, seamless, virsh
 
 NAT = """<network><name>nat</name><forward mode='nat'/><bridge name='virbr0' stp='off'/>
 <ip address='198.19.2.1' prefix='24'><dhcp><range start='198.19.2.10' end='198.19.2.10'>
@@ -23,7 +22,7 @@ NAT = """<network><name>nat</name><forward mode='nat'/><bridge name='virbr0' stp
 
 
 def test_a_vm_with_an_idle_login_parks_by_itself_wakes_on_use_and_parks_again(vm):
-    login = vm.login(*KEEPALIVES)
+    login = vm.login(*PATIENT)
     assert seamless("policy", vm.name, "--idle-after", "20s").returncode == 0
     vm.opened.callback(seamless, "policy", vm.name, "--unset", "idle_after")
     vm.await_state("parked")
@@ -100,13 +99,13 @@ def test_a_guest_without_the_agent_is_taken_on_with_the_documented_commands(vm, 
     assert not json.loads(installed.stdout)["restart_needed"]
     doctor = seamless("doctor", vm.name, program=(*layout.on_host(), sys.executable, "-m", "seamless"))
     assert doctor.returncode == 0, doctor.stdout
-    login = vm.login(*KEEPALIVES)
+    login = vm.login(*PATIENT)
     vm.park()
     assert login.run("echo taken on") == "taken on"
 
 
 def test_virsh_resume_wakes_the_vm_properly(vm):
-    login = vm.login(*KEEPALIVES)
+    login = vm.login(*PATIENT)
     vm.park()
     vm.stays_parked(3)
     virsh("resume", vm.name)
@@ -116,7 +115,7 @@ def test_virsh_resume_wakes_the_vm_properly(vm):
 
 @pytest.mark.parametrize("service", ["libvirtd", "daemon"])
 def test_a_parked_vm_survives_a_killed_service(vm, service):
-    login = vm.login("-oServerAliveInterval=2", "-oServerAliveCountMax=10")
+    login = vm.login(*PATIENT)
     vm.park()
     os.kill(layout.service_pid(service), signal.SIGKILL)
     time.sleep(1)
@@ -131,7 +130,7 @@ def test_a_parked_vm_survives_a_killed_service(vm, service):
 
 
 def test_virsh_destroy_of_a_parked_vm_resets_its_connections_and_leaves_nothing(vm, bridge_kind):
-    login = vm.login(*KEEPALIVES)
+    login = vm.login(*PATIENT)
     vm.park()
     vm.stays_parked(3)
     virsh("destroy", vm.name)

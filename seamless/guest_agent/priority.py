@@ -1,0 +1,24 @@
+"""While packets are held, the agent's work goes before the guest's own.
+
+At a wake that matters most: setting the clock stirs up systemd and every timer that is overdue.
+"""
+
+import contextlib
+import os
+
+AGENT_PRIORITY = 2
+CRIU_PRIORITY = 1  # below the agent, which must be able to end it
+
+
+def hurry(priority: int) -> None:
+    with contextlib.suppress(PermissionError):
+        os.sched_setscheduler(0, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(priority))
+
+
+def relax() -> None:
+    with contextlib.suppress(PermissionError):
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def is_hurrying() -> bool:
+    return os.sched_getparam(0).sched_priority > 0
