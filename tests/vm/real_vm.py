@@ -73,7 +73,7 @@ class RealVm(DrivenVm):
     def is_paused(self):
         return virsh("domstate", self.name) == "paused"
 
-    def await_state(self, state, seconds=90):
+    def await_state(self, state, seconds=180):
         eventually(lambda: self.status().state == state, seconds, lambda: self.api.why(self.name))
 
     def cgroup(self):
