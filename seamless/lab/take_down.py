@@ -29,7 +29,9 @@ def _namespaces() -> list[Path]:
 
 def _processes() -> set[int]:
     """The lab's are those in its network namespaces or its cgroups."""
-    ours = {f"net:[{path.stat().st_ino}]" for path in _namespaces() if path.is_mount()}
+    # A name that a crash left without its namespace is a plain file, whose inode could be any namespace's number.
+    namespace_device = os.stat("/proc/self/ns/net").st_dev
+    ours = {f"net:[{facts.st_ino}]" for facts in map(os.stat, _namespaces()) if facts.st_dev == namespace_device}
     found: set[int] = set()
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
