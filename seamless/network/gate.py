@@ -47,6 +47,7 @@ class Gate:
         self._asleep = self._dozing = False
         self._watching = True
         self.conversations = Conversations()
+        self.sink_seeks: set[str] = set()  # neighbours whose MAC address its datagrams are waiting for
         self.replied = threading.Event()  # the VM has sent data since it woke
 
     @property
@@ -131,7 +132,7 @@ class Gate:
             self._admit_copied(token, held)
         elif not self._asleep:
             nic.to_vm(packet.frame)
-            if self._in_sink and packet.kind is Kind.NEIGHBOUR:
+            if packet.kind is Kind.NEIGHBOUR and (self._in_sink or self.sink_seeks):
                 self._to_sink(held)
             if self._watching and addressed and self._rules.judge(packet, ()) is Verdict.WAKE:
                 self._watch(packet, packet.inbound_flow(), packet.describe())
@@ -205,6 +206,8 @@ class Gate:
         packet = parse(frame)
         with self._lock:
             if frame[6:12] == nic.mac and self._sink_may_send(packet):
+                if packet.kind is Kind.NEIGHBOUR and packet.multicast and len(self.sink_seeks) < MOST_FRAMES:
+                    self.sink_seeks.add(packet.destination)
                 nic.to_network(frame)
 
     def _sink_may_send(self, packet: Packet) -> bool:
@@ -224,5 +227,7 @@ class Gate:
         return True
 
     def _to_sink(self, held: Held) -> None:
+        if held.packet.kind is Kind.NEIGHBOUR:
+            self.sink_seeks -= {held.packet.source, held.packet.destination}
         with contextlib.suppress(OSError, KeyError):  # A sink that has died is noticed by the daemon.
             os.write(self._sink_taps[held.nic], held.packet.frame)

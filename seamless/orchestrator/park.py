@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from seamless.linux import procfs
+from seamless.linux.waiting import wait_until
 from seamless.network.plan import flow_of
 from seamless.orchestrator import copies, faults, suspend
 from seamless.orchestrator.choose import Choice, choose
@@ -22,6 +23,7 @@ from seamless.sink.restore import Restorer
 
 _SINK_BASE_BYTES = 64 * MIB
 _FILES_SECONDS = 60
+_NEIGHBOUR_SECONDS = 1.5
 # The guest's clock runs while its gateways are frozen, and their watchdogs with it.
 _MOST_COPYING_SECONDS = guest.ABANDONED_SECONDS / 2
 
@@ -85,6 +87,9 @@ def _divert(parking: Parking) -> None:
 
 
 def _release(parking: Parking) -> None:
+    if parking.pump and parking.copied:  # A copy's last answers may still be in the sink, waiting for ARP.
+        parking.pump.drain(quiet_seconds=0.01, most_seconds=0.05)
+        wait_until(lambda: not parking.gate.sink_seeks, _NEIGHBOUR_SECONDS)
     for nic in parking.nics:
         nic.release()
     if parking.pump:
