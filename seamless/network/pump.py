@@ -19,6 +19,7 @@ class Pump:
         self._stop = os.eventfd(0)
         self._poll.register(self._stop, select.EPOLLIN)
         self._last_frame = 0.0
+        self._working = False
         self._thread = threading.Thread(target=self._run, name=f"gate of {name}", daemon=True)
         self._thread.start()
 
@@ -28,9 +29,9 @@ class Pump:
 
     def _run(self) -> None:
         while True:
-            for tap, _ in self._poll.poll():
-                if tap == self._stop:
-                    return
+            ready = [tap for tap, _ in self._poll.poll()]
+            self._working = True
+            for tap in set(ready) - {self._stop}:
                 try:
                     for _ in range(_FRAMES_PER_TURN):
                         self._consumers[tap](os.read(tap, _FRAME_BYTES))
@@ -41,11 +42,15 @@ class Pump:
                 except Exception:
                     log.exception("the gate failed on a frame")
                 self._last_frame = time.monotonic()
+            self._working = False
+            if self._stop in ready:
+                return
 
     def drain(self, quiet_seconds: float, most_seconds: float) -> None:
         """Wait for frames that were under way when the diversion ended."""
         start = time.monotonic()
-        while time.monotonic() - max(start, self._last_frame) < quiet_seconds:
+        # On a busy host the thread may not have run at all, so silence alone proves nothing.
+        while self._working or self._poll.poll(0) or time.monotonic() - max(start, self._last_frame) < quiet_seconds:
             if time.monotonic() - start > most_seconds:
                 return
             time.sleep(quiet_seconds / 4)

@@ -88,7 +88,7 @@ def _divert(parking: Parking) -> None:
 
 def _release(parking: Parking) -> None:
     if parking.pump and parking.copied:  # A copy's last answers may still be in the sink, waiting for ARP.
-        parking.pump.drain(quiet_seconds=0.01, most_seconds=0.05)
+        parking.pump.drain(quiet_seconds=0.01, most_seconds=0.3)
         wait_until(lambda: not parking.gate.sink_seeks, _NEIGHBOUR_SECONDS)
     for nic in parking.nics:
         nic.release()
