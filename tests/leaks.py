@@ -25,7 +25,8 @@ def leftovers(bridge_kind):
             if any(mark in line for mark in ("0x5ea31e55", "NO_FWD", *TAP_PREFIXES))
         ]
     else:
-        found += [line for line in run(*host, "tc", "qdisc").splitlines() if "clsact" in line]
+        listing = "for d in $(ls /sys/class/net); do tc filter show dev $d ingress; tc filter show dev $d egress; done"
+        found += run(*host, "sh", "-c", f"{listing} 2>/dev/null; true").splitlines()
     return found
 
 

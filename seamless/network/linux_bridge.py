@@ -29,6 +29,10 @@ def _redirect(device: str, hook: str, program: str, direction: str, target: str)
     )
 
 
+def _qdiscs(device: str) -> list[str]:
+    return [qdisc["kind"] for qdisc in json.loads(run("tc", "-json", "qdisc", "show", "dev", device))]
+
+
 def _exists(device: str) -> bool:
     return device in (name for _, name in socket.if_nameindex())
 
@@ -38,10 +42,10 @@ class BridgeDiversion(Diversion):
 
     def check(self, tap_will_vanish: bool) -> None:
         try:
-            qdiscs = json.loads(run("tc", "-json", "qdisc", "show", "dev", self.nic.tap))
+            qdiscs = _qdiscs(self.nic.tap)
         except ProgramFailed as error:
             raise Refused(f"its traffic cannot be diverted: {error}") from error
-        if any(qdisc["kind"] == "ingress" for qdisc in qdiscs):
+        if "ingress" in qdiscs:
             raise Refused(f"{self.nic.tap} has an ingress qdisc in the way; remove the NIC's outbound <bandwidth>")
         if tap_will_vanish and self.nic.filtered:
             raise Refused("its NIC's nwfilter, VLAN or isolation would lapse while it is on disk; use --strategy swap")
@@ -53,7 +57,7 @@ class BridgeDiversion(Diversion):
         injector = socket.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, 0)
         injector.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, _MARK)
         way_out = [
-            *(f"qdisc replace dev {device} clsact" for device in (tap, self.inner_name)),
+            *(f"qdisc add dev {each} clsact" for each in (tap, self.inner_name) if "clsact" not in _qdiscs(each)),
             _redirect(self.inner_name, "egress", _MARKED, "ingress", tap),
         ]
         run("tc", "-batch", "-", stdin="\n".join(way_out).encode())
@@ -86,17 +90,15 @@ class BridgeDiversion(Diversion):
         taps.set_master(self.outer_name, None)
 
     def release(self) -> None:
-        tap, hooks = self.nic.tap, ("egress", "ingress")
+        """The empty qdisc stays, because the kernel drops the tap's frames while it adds or removes one."""
+        tap = self.nic.tap
         if not _exists(tap):
             return
-        for hook in hooks:
+        for hook in ("egress", "ingress"):
             # A tap's name is used again, so only a filter that leads to this diversion is ours.
             listing = run("tc", "filter", "show", "dev", tap, hook)
             if self.outer_name in listing or self.inner_name in listing:
                 run("tc", "filter", "delete", "dev", tap, hook, "pref", str(_PREFERENCE))
-        unused = not any(run("tc", "filter", "show", "dev", tap, hook).strip() for hook in hooks)
-        if unused and "clsact" in run("tc", "qdisc", "show", "dev", tap):
-            run("tc", "qdisc", "delete", "dev", tap, "clsact")
 
     def close(self) -> None:
         self._use_injector(None)
