@@ -17,7 +17,7 @@ import paramiko
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.ssh_host_keys import KnownHosts
 
-__all__ = ["connect"]
+__all__ = ["Identity", "connect"]
 
 _TIMEOUT_SECONDS = 15
 _KEEPALIVE_SECONDS = 30
@@ -26,6 +26,14 @@ _MAX_INCLUDE_DEPTH = 8
 
 # Without a handler, Python prints the tracebacks that paramiko logs for errors that it also raises.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
+
+
+@dataclass(frozen=True)
+class Identity:
+    """A service's own key and verified host keys. With one, nothing in `~/.ssh` and no agent is used."""
+
+    key: Path
+    known_hosts: Path
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class _Destination:
     proxy_jump: str | None
     known_hosts: KnownHosts
     ssh_command: str  # with which OpenSSH would log in
+    personal: bool = True  # whether the user's agent and default keys are tried too
 
 
 class _Session(paramiko.SSHClient):
@@ -53,13 +62,12 @@ class _Session(paramiko.SSHClient):
         self.route.close()
 
 
-def connect(target: str) -> paramiko.SSHClient:
+def connect(target: str, identity: Identity | None = None) -> paramiko.SSHClient:
     """Log in to `[ssh://][user@]host[:port]` with a key. The caller closes the client. Raises `SeamlessError`."""
-    return _connect(target, None, _MAX_JUMPS)
+    return _connect(_resolve_as(identity, target) if identity else _resolve(target), None, _MAX_JUMPS)
 
 
-def _connect(target: str, through: str | None, jumps_left: int) -> _Session:
-    to = _resolve(target)
+def _connect(to: _Destination, through: str | None, jumps_left: int) -> _Session:
     session = _Session()
     try:
         _log_in(session, to, through or to.proxy_jump, jumps_left)
@@ -79,14 +87,20 @@ def _log_in(session: _Session, to: _Destination, jumps: str | None, jumps_left: 
             key_filename=list(to.identity_files),  # type: ignore[arg-type]  # paramiko takes a list too
             sock=_open_route(session.route, to, jumps, jumps_left),
             timeout=_TIMEOUT_SECONDS,
+            allow_agent=to.personal,
+            look_for_keys=to.personal,
             transport_factory=to.known_hosts.transport,
         )
     except (paramiko.SSHException, OSError, EOFError, ValueError) as error:
         transport = session.get_transport()
         if to.known_hosts.verified and transport is not None and not transport.is_authenticated():
+            fix = (
+                "load yours with `ssh-add`, or name it as IdentityFile in ~/.ssh/config"
+                if to.personal
+                else f"add the public half of {to.identity_files[0]} to that account's authorized_keys"
+            )
             raise Refused(
-                f"{to.alias} accepted no SSH key for {to.user}; load yours with `ssh-add`, or name it as IdentityFile "
-                f"in ~/.ssh/config, and check with `{to.ssh_command}`"
+                f"{to.alias} accepted no SSH key for {to.user}; {fix}, and check with `{to.ssh_command}`"
             ) from error
         raise SeamlessError(
             f"cannot reach {to.alias} over SSH: {str(error) or 'it hung up'}; check that `{to.ssh_command}` works"
@@ -107,7 +121,7 @@ def _open_route(
         if jumps_left == 0:
             raise Refused(f"the ProxyJump settings for {to.alias} form a loop; correct ~/.ssh/config")
         earlier, _, last = jumps.rpartition(",")
-        jump = _connect(last.strip(), earlier or None, jumps_left - 1)
+        jump = _connect(_resolve(last.strip()), earlier or None, jumps_left - 1)
         route.callback(jump.close)
         return _transport(jump).open_channel("direct-tcpip", (to.hostname, to.port), ("", 0), timeout=_TIMEOUT_SECONDS)
     if to.proxy_command:
@@ -133,6 +147,18 @@ def _parse_target(target: str) -> tuple[str | None, str, int | None]:
             # urlsplit lowers the case of the host, which `Host` patterns are sensitive to.
             return user, url.netloc.rpartition("@")[2].removeprefix("[")[: len(url.hostname)], url.port
     raise Refused(f"{target!r} is not an SSH address; write ssh://user@host or ssh://user@host:port")
+
+
+def _resolve_as(identity: Identity, target: str) -> _Destination:
+    user, hostname, port = _parse_target(target)
+    user, port = user or getpass.getuser(), port or 22
+    if not identity.key.is_file():
+        raise Refused(f"there is no SSH key {identity.key}; make one with `ssh-keygen -t ed25519 -f {identity.key}`")
+    ssh_command = f"ssh -i {identity.key} -o UserKnownHostsFile={identity.known_hosts} -p {port} {user}@{hostname}"
+    known_hosts = KnownHosts(hostname if port == 22 else f"[{hostname}]:{port}", [identity.known_hosts], ssh_command)
+    return _Destination(
+        hostname, hostname, port, user, (str(identity.key),), None, None, known_hosts, ssh_command, False
+    )
 
 
 def _resolve(target: str) -> _Destination:

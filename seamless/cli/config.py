@@ -26,11 +26,15 @@ def check(
     loaded = config.load_config(file)
     daemon, defaults = config.describe_daemon(loaded.daemon), config.describe_vm(loaded.defaults)
     rules = [{"match": rule.match, **config.describe_rule(rule)} for rule in loaded.rules]
+    sink_server = config.describe_sink_server(loaded.sink_server)
+    fleet = config.describe_fleet(loaded.fleet) if loaded.fleet else None
+    single = {"daemon": daemon, "sink_server": sink_server, "fleet": fleet, "defaults": defaults}
     if as_json:
-        document = {"version": config.CONFIG_VERSION, "daemon": daemon, "defaults": defaults, "vm": rules}
+        document = {"version": config.CONFIG_VERSION, **single, "vm": rules}
         typer.echo(json.dumps(document, indent=2))
         return
-    tables = [_table("[daemon]", daemon), _table("[defaults]", defaults), *(_table("[[vm]]", rule) for rule in rules)]
+    tables = [_table(f"[{name}]", settings) for name, settings in single.items() if settings]
+    tables += (_table("[[vm]]", rule) for rule in rules)
     typer.echo("\n\n".join([f"# {file} is valid. The settings in effect:", *tables]))
 
 

@@ -1,6 +1,7 @@
 """Read the configuration file, and work out each VM's settings from it."""
 
 import re
+import socket
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,14 +9,15 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from seamless.orchestrator.config_keys import DAEMON_KEYS, VM_KEYS, Key, key_name
+from seamless.orchestrator.config_keys import DAEMON_KEYS, FLEET_KEYS, SINK_SERVER_KEYS, VM_KEYS, Key, key_name
 from seamless.orchestrator.config_values import PATTERN, likely
-from seamless.orchestrator.settings import DaemonSettings, VmSettings
+from seamless.orchestrator.settings import DaemonSettings, FleetSettings, SinkServerSettings, VmSettings
 from seamless.protocol.errors import Refused
 
 DEFAULT_PATH = Path("/etc/seamless/seamless.toml")
 CONFIG_VERSION = 1
-_TOP_LEVEL = ("version", "daemon", "defaults", "vm")
+_SINGLE_TABLES = ("daemon", "defaults", "sink_server", "fleet")
+_TOP_LEVEL = ("version", *_SINGLE_TABLES, "vm")
 
 _Table = tuple[str | int, ...]  # the way to a table from the top of the file, such as ("vm", 2)
 
@@ -33,6 +35,8 @@ class Config:
     daemon: DaemonSettings = field(default_factory=DaemonSettings)
     defaults: VmSettings = field(default_factory=VmSettings)
     rules: tuple[VmRule, ...] = ()
+    sink_server: SinkServerSettings = field(default_factory=SinkServerSettings)
+    fleet: FleetSettings | None = None
 
     def for_vm(self, name: str, overrides: Mapping[str, str]) -> VmSettings:
         """The defaults, then each matching table in order, then the overrides of `seamless policy`."""
@@ -82,6 +86,14 @@ def describe_daemon(settings: DaemonSettings) -> dict[str, str]:
     return _describe(settings, DAEMON_KEYS)
 
 
+def describe_sink_server(settings: SinkServerSettings) -> dict[str, str]:
+    return _describe(settings, SINK_SERVER_KEYS)
+
+
+def describe_fleet(settings: FleetSettings) -> dict[str, str]:
+    return _describe(settings, FLEET_KEYS)
+
+
 def describe_rule(rule: VmRule) -> dict[str, str]:
     """Only the keys that the table sets."""
     return {name: key.value.show(rule.changes[key.field]) for name, key in VM_KEYS.items() if key.field in rule.changes}
@@ -96,7 +108,7 @@ def _read_document(document: dict[str, Any]) -> Config:
     for name, value in document.items():
         if name not in _TOP_LEVEL:
             raise _Mistake((), name, _unknown(name, _TOP_LEVEL))
-        if name in ("daemon", "defaults") and not isinstance(value, dict):
+        if name in _SINGLE_TABLES and not isinstance(value, dict):
             raise _Mistake((), name, f"this must be one table; write [{name}]")
         if name == "vm" and not (isinstance(value, list) and all(isinstance(table, dict) for table in value)):
             raise _Mistake((), name, 'this must be a list of tables; write [[vm]], and match = "NAME" below it')
@@ -104,7 +116,19 @@ def _read_document(document: dict[str, Any]) -> Config:
         DaemonSettings(**_read_table(document.get("daemon", {}), DAEMON_KEYS, ("daemon",))),
         VmSettings(**_read_table(document.get("defaults", {}), VM_KEYS, ("defaults",))),
         tuple(_read_rule(table, ("vm", index)) for index, table in enumerate(document.get("vm", []))),
+        SinkServerSettings(**_read_table(document.get("sink_server", {}), SINK_SERVER_KEYS, ("sink_server",))),
+        _read_fleet(document["fleet"]) if "fleet" in document else None,
     )
+
+
+def _read_fleet(table: dict[str, Any]) -> FleetSettings:
+    fields = _read_table({"name": socket.gethostname(), **table}, FLEET_KEYS, ("fleet",))
+    if not fields.get("etcd"):
+        raise _Mistake((), "fleet", 'this table names no etcd; add etcd = ["https://HOST:2379"], or remove the table')
+    missing = [name for name in ("ca", "certificate", "key") if not fields.get(name)]
+    if missing and any(url.startswith("https:") for url in fields["etcd"]):
+        raise _Mistake(("fleet",), "etcd", f"https needs ca, certificate and key; add the path of {missing[0]}")
+    return FleetSettings(**{"address": fields["name"], **fields})
 
 
 def _check_version(version: object) -> None:
@@ -139,6 +163,10 @@ def _unknown(name: str, choices: tuple[str, ...]) -> str:
         return "this key belongs in the configuration's [daemon] table"
     if name in VM_KEYS:
         return "this key belongs in [defaults] or in a [[vm]] table"
+    if name in SINK_SERVER_KEYS:
+        return "this key belongs in the configuration's [sink_server] table"
+    if name in FLEET_KEYS:
+        return "this key belongs in the configuration's [fleet] table"
     if name == "match":
         return "this key belongs in a [[vm]] table"
     if name == "version":

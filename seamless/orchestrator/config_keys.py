@@ -37,12 +37,37 @@ DAEMON_KEYS = _keys(
     max_concurrent_parks=values.COUNT,
     memory_reserve_bytes=values.SIZE,
     sample_interval_seconds=duration(least_seconds=0.1),
+    openflow_socket=or_off(values.PATH),
+    ssh_key=values.PATH,
+    known_hosts=values.PATH,
+)
+
+SINK_SERVER_KEYS = _keys(
+    socket=values.PATH,
+    state_dir=values.PATH,
+    run_dir=values.PATH,
+    vxlan_port=values.PORT,
+    max_sinks=values.COUNT,
+)
+
+FLEET_KEYS = _keys(
+    etcd=list_of(values.ETCD_URL),
+    ca=or_off(values.PATH),
+    certificate=or_off(values.PATH),
+    key=or_off(values.PATH),
+    name=values.HOST_NAME,
+    address=values.SSH_ADDRESS,
+    prefix=values.KEY_PREFIX,
+    migration_uri=or_off(values.URI),
+    migration_address=or_off(values.HOST),
+    hot_spots=values.BOOLEAN,
 )
 
 VM_KEYS = _keys(
     owners=list_of(values.OWNER),
     strategy=choice("swap", "ram", "disk"),
     copies=choice("auto", "on", "off"),
+    sink_servers=list_of(values.SSH_ADDRESS),
     copy_max_bytes=values.SIZE,
     guard_processes=list_of(values.PATTERN),
     ignore_processes=list_of(values.IGNORE_PATTERN),

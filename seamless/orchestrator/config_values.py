@@ -3,9 +3,10 @@
 import difflib
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import time
-from ipaddress import IPv4Network, IPv6Network, ip_interface
+from ipaddress import IPv4Network, IPv6Network, ip_address, ip_interface
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from seamless.orchestrator.quantities import parse_duration, parse_size, show_du
 from seamless.orchestrator.settings import BACKGROUND, HOUSEKEEPING, ProbeReply
 
 _HTTP_BODY_MAX_BYTES = 1000  # with the headers, the reply must fit one segment on any IPv6 path
+_HOST = r"\w[\w.-]*|\[[0-9A-Fa-f:.]+\]"
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,30 @@ def _listen_address(value: object) -> str:
     return f"{host}:{PORT.read(port)}"
 
 
+def _ssh_address(value: object) -> str:
+    match = re.fullmatch(rf"(?:\w[\w.-]*@)?(?:{_HOST})(?::(\d+))?", _text(value), re.ASCII)
+    if not match:
+        raise ValueError(f'"{value}" is not an SSH address; write it like "host", "root@host" or "root@host:2222"')
+    if match[1]:
+        PORT.read(match[1])
+    return match[0]
+
+
+def _etcd_url(value: object) -> str:
+    match = re.fullmatch(rf"(https?)://({_HOST})(?::(\d+))?/?", _text(value), re.ASCII)
+    if not match:
+        raise ValueError(f'"{value}" is not the URL of an etcd member; write it like "https://etcd1.example:2379"')
+    if match[1] == "http" and not _is_loopback(match[2]):
+        raise ValueError(f'"{value}" would cross the network without TLS; write https://')
+    return f"{match[1]}://{match[2]}:{PORT.read(match[3] or 2379)}"
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ip_address(host.strip("[]")).is_loopback
+    return host == "localhost"
+
+
 def _pattern_or_set(shipped: str, members: str) -> Value:
     def read(value: object) -> str:
         pattern = str(PATTERN.read(value))
@@ -179,3 +205,10 @@ NETWORK = Value(_network, lambda network: str(network.network_address if network
 HOURS = Value(_hours, lambda hours: f"{hours[0]:%H:%M}-{hours[1]:%H:%M}")
 LISTEN_ADDRESS = Value(_listen_address)
 PROBE_REPLY = Value(_probe_reply, _show_probe_reply)
+SSH_ADDRESS = Value(_ssh_address)
+ETCD_URL = Value(_etcd_url)
+HOST = Value(_matching(rf"^({_HOST})$", 'a host; write it like "kvm1.example", "192.0.2.7" or "[2001:db8::7]"'))
+HOST_NAME = Value(
+    _matching(r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,252}$", "a host's name; use letters, digits, dots and dashes")
+)
+KEY_PREFIX = Value(_matching(r"^(/[A-Za-z0-9_.-]+)+$", 'a prefix of keys; write it like "/seamless"'))

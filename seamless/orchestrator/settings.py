@@ -29,6 +29,32 @@ class DaemonSettings:
     max_concurrent_parks: int = 1
     memory_reserve_bytes: int = 512 * MIB  # what a wake must leave available on the host
     sample_interval_seconds: float = 5.0
+    openflow_socket: Path | None = None  # of the OpenFlow app, if it runs under the operator's ryu-manager
+    ssh_key: Path = Path("/etc/seamless/id_ed25519")  # the daemon's identity towards sink servers and fleet peers
+    known_hosts: Path = Path("/etc/seamless/known_hosts")  # their verified keys
+
+
+@dataclass(frozen=True)
+class SinkServerSettings:
+    socket: Path = Path("/run/seamless-sink/control.sock")
+    state_dir: Path = Path("/var/lib/seamless-sink")
+    run_dir: Path = Path("/run/seamless-sink")
+    vxlan_port: int = 14789
+    max_sinks: int = 200
+
+
+@dataclass(frozen=True)
+class FleetSettings:
+    etcd: tuple[str, ...]  # URLs
+    name: str
+    address: str  # "[user@]host[:port]", at which peers reach this host over SSH
+    ca: Path | None = None
+    certificate: Path | None = None
+    key: Path | None = None
+    prefix: str = "/seamless"
+    migration_uri: str | None = None  # with which peers reach this host's libvirtd; without one it takes no VM
+    migration_address: str | None = None  # the host for the migration stream, if not that of the URI
+    hot_spots: bool = True
 
 
 @dataclass(frozen=True)
@@ -45,6 +71,7 @@ class VmSettings:
     owners: tuple[str, ...] = ()  # user names, and group names after an "@"
     strategy: str = "swap"  # or "ram", "disk"
     copies: str = "auto"  # "on", "off", or "auto": on unless the VM has a non-root owner
+    sink_servers: tuple[str, ...] = ()  # each "[user@]host[:port]"
     copy_max_bytes: int = 64 * MIB  # of one gateway's own memory
     guard_processes: tuple[str, ...] = ()  # patterns of process or unit names that are never copied
     ignore_processes: tuple[str, ...] = (BACKGROUND,)  # those that neither keep the VM awake nor wake it

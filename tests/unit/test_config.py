@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import socket
 import tomllib
 from datetime import time
 from ipaddress import ip_network
@@ -13,8 +14,15 @@ from typer.testing import CliRunner
 from seamless.cli.config import app
 from seamless.orchestrator import config
 from seamless.orchestrator.config import Config, describe_vm, load_config
-from seamless.orchestrator.config_keys import DAEMON_KEYS, VM_KEYS
-from seamless.orchestrator.settings import MIB, DaemonSettings, ProbeReply, VmSettings
+from seamless.orchestrator.config_keys import DAEMON_KEYS, FLEET_KEYS, SINK_SERVER_KEYS, VM_KEYS
+from seamless.orchestrator.settings import (
+    MIB,
+    DaemonSettings,
+    FleetSettings,
+    ProbeReply,
+    SinkServerSettings,
+    VmSettings,
+)
 from seamless.protocol.errors import Refused
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/v1/seamless.toml"
@@ -75,7 +83,15 @@ def test_version_1_opens():
     )
 
 
-@pytest.mark.parametrize(("settings", "keys"), [(DaemonSettings, DAEMON_KEYS), (VmSettings, VM_KEYS)])
+@pytest.mark.parametrize(
+    ("settings", "keys"),
+    [
+        (DaemonSettings, DAEMON_KEYS),
+        (VmSettings, VM_KEYS),
+        (SinkServerSettings, SINK_SERVER_KEYS),
+        (FleetSettings, FLEET_KEYS),
+    ],
+)
 def test_every_setting_has_a_key(settings, keys):
     assert {key.field for key in keys.values()} == {field.name for field in dataclasses.fields(settings)}
 
@@ -136,6 +152,14 @@ def test_another_encoding_is_refused(file):
         ("[defaults]\nidle_after = 15 min", 2, 'write idle_after = "15 min"'),
         ("[defaults]\nidle_after = \u201c1h\u201d", 2, "straight quotes"),
         ('[defaults]\nstrategy = "ram"\nstrategy = "swap"', 3, "only once"),
+        ("\n[fleet]", 2, "names no etcd"),
+        ('[fleet]\netcd = "http://192.0.2.7:2379"', 2, "without TLS"),
+        ('[fleet]\netcd = "etcd1:2379"', 2, "https://etcd1.example:2379"),
+        ('[fleet]\nca = "/ca.pem"\netcd = "https://etcd1"', 3, "add the path of certificate"),
+        ('[fleet]\nname = "rack/1"', 2, "letters, digits"),
+        ('[fleet]\nprefix = "seamless/"', 2, '"/seamless"'),
+        ("[daemon]\nhot_spots = true", 2, "[fleet] table"),
+        ("[sink_server]\nvxlan_port = 0", 2, "1 to 65535"),
     ],
 )
 def test_a_mistake_names_its_place_and_the_fix(file, text, line, words):
@@ -157,6 +181,8 @@ def test_a_mistake_names_its_place_and_the_fix(file, text, line, words):
         ("keepalive_ports", "22,70000", "1 to 65535"),
         ("awake_hours", "9-5", "09:00-17:00"),
         ("awake_hours", "00:00-24:00", 'idle_after to "off"'),
+        ("sink_servers", "-oProxyCommand=x", "not an SSH address"),
+        ("sink_servers", "sink1:70000", "1 to 65535"),
         ("busy_cpu", "0.1", "10%"),
         ("probe_replies", "80:99", "200 to 599"),
         ("probe_replies", "80:200:" + "x" * 1001, "at most 1000 bytes"),
@@ -181,3 +207,32 @@ def test_what_check_prints_is_a_configuration(file):
     file.write_text(CliRunner().invoke(app, [str(FIXTURE)]).stdout)
     assert tomllib.loads(file.read_text())["defaults"].keys() == VM_KEYS.keys()
     assert load_config(file) == load_config(FIXTURE)
+
+
+def test_a_fleet_needs_only_its_etcd(file):
+    assert load_config(FIXTURE).fleet is None
+    file.write_text('[fleet]\netcd = "http://127.0.0.1"')
+    assert load_config(file).fleet == FleetSettings(("http://127.0.0.1:2379",), *[socket.gethostname()] * 2)
+
+
+def test_the_tables_for_several_machines_read_back(file):
+    file.write_text("""
+        daemon = { openflow_socket = "/run/ryu.sock", ssh_key = "/k", known_hosts = "/h" }
+        sink_server = { max_sinks = 3 }
+        defaults = { sink_servers = ["sink1", "root@[2001:db8::1]:2222"] }
+        [fleet]
+        etcd = ["https://a:1", "https://[::1]:2/"]
+        ca = "/ca"
+        certificate = "/c"
+        key = "/k"
+        name = "kvm1"
+        migration_uri = "qemu+ssh://kvm1/system"
+        hot_spots = false
+    """)
+    loaded = load_config(file)
+    assert loaded.daemon.openflow_socket == Path("/run/ryu.sock")
+    assert loaded.sink_server == SinkServerSettings(max_sinks=3)
+    assert loaded.defaults.sink_servers == ("sink1", "root@[2001:db8::1]:2222")
+    assert (loaded.fleet.etcd, loaded.fleet.address) == (("https://a:1", "https://[::1]:2"), "kvm1")
+    file.write_text(CliRunner().invoke(app, [str(file)]).stdout)
+    assert load_config(file) == loaded
