@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.driving", "tests.leaks", "tests.servers")
+pytest.register_assert_rewrite("tests.driving", "tests.leaks", "tests.servers", "tests.unit.world")
 
 
 def pytest_addoption(parser):

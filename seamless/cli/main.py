@@ -9,7 +9,19 @@ from typing import Annotated, NoReturn, Protocol, runtime_checkable
 
 import typer
 
-from seamless.cli import agent, api_proxy, config, daemon, doctor, install_service, lab, parking, policy, watching
+from seamless.cli import (
+    agent,
+    api_proxy,
+    config,
+    daemon,
+    doctor,
+    install_service,
+    lab,
+    parking,
+    policy,
+    sink_server,
+    watching,
+)
 from seamless.cli.context import choose_host
 from seamless.cli.output import note, print_error, print_json, say
 from seamless.protocol.errors import Refused, SeamlessError
@@ -31,6 +43,8 @@ app.command()(parking.keep_awake)
 app.command()(policy.reload)
 app.command()(daemon.daemon)
 app.command()(daemon.sink_image)
+app.command()(sink_server.sink_server)
+app.command(hidden=True)(sink_server.sink_proxy)
 app.command()(doctor.doctor)
 app.command()(install_service.install_service)
 app.command(hidden=True)(api_proxy.api_proxy)

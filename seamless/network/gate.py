@@ -4,8 +4,6 @@ Each connection has one permitted sender. On a copied one that is nobody from th
 sink, nobody again from the recall to the graft, and then the VM. None of these changes waits for a switch.
 """
 
-import contextlib
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -38,7 +36,7 @@ class Gate:
         self._answer_ignored = answer_ignored
         self._lock = threading.Lock()
         self._hold = Hold()
-        self._sink_taps: dict[Diversion, int] = {}
+        self._sinks: dict[Diversion, Callable[[bytes], None]] = {}
         self._candidates: frozenset[Flow] = frozenset()
         self._tokens: dict[Flow, str] = {}  # of the copied sockets
         self._in_sink: set[str] = set()
@@ -59,8 +57,8 @@ class Gate:
         with self._lock:
             self._rules, self._candidates = rules, frozenset(candidates)
 
-    def attach_sink(self, nic: Diversion, tap: int) -> None:
-        self._sink_taps[nic] = tap
+    def attach_sink(self, nic: Diversion, send: Callable[[bytes], None]) -> None:
+        self._sinks[nic] = send
 
     def hold(self, token: str, flows: Iterable[Flow]) -> None:
         with self._lock:
@@ -229,5 +227,5 @@ class Gate:
     def _to_sink(self, held: Held) -> None:
         if held.packet.kind is Kind.NEIGHBOUR:
             self.sink_seeks -= {held.packet.source, held.packet.destination}
-        with contextlib.suppress(OSError, KeyError):  # A sink that has died is noticed by the daemon.
-            os.write(self._sink_taps[held.nic], held.packet.frame)
+        if send := self._sinks.get(held.nic):
+            send(held.packet.frame)

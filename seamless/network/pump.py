@@ -35,7 +35,7 @@ class Pump:
                 try:
                     for _ in range(_FRAMES_PER_TURN):
                         self._consumers[tap](os.read(tap, _FRAME_BYTES))
-                except BlockingIOError:
+                except (BlockingIOError, ConnectionRefusedError):  # The second is a tunnel whose far end is closed.
                     pass
                 except OSError:  # The device was deleted.
                     self._poll.unregister(tap)

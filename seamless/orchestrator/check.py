@@ -34,7 +34,9 @@ def check(host: Host, machine: Machine, agent: AgentLink, settings: VmSettings) 
         raise Refused(f"{hardware.memory_obstacle}; only --strategy ram can park it, and that frees nothing")
     for diversion in host.diversions(hardware):
         diversion.check(tap_will_vanish=settings.strategy == "disk")
-    host.containers.check()
+    site = host.sites.ranked(settings.sink_servers)[0][0]
+    if not site.server:
+        host.bay.containers.check()
 
     agent.use(hardware.agent_channel, hardware.pid)
     agent.greet()
@@ -44,7 +46,7 @@ def check(host: Host, machine: Machine, agent: AgentLink, settings: VmSettings) 
     cap = Cap.of(hardware.pid)
     if settings.strategy == "swap":
         _check_swap(hardware, cap, agent.ask(guest.GetMemory(), guest.Memory))
-    choice = choose(inventory, hardware.nics, settings, procfs.cpu_flags())
+    choice = choose(inventory, hardware.nics, settings, site.cpu_flags(), bool(site.server))
     return ParkRecord(
         secrets.token_hex(8),
         settings.strategy,

@@ -36,7 +36,9 @@ def _addresses(interfaces: Iterable[Interface]) -> tuple[str, ...]:
     return tuple(address.partition("/")[0] for interface in interfaces for address in interface.addresses)
 
 
-def choose(inventory: Inventory, nics: Sequence[Nic], settings: VmSettings, host_flags: Collection[str]) -> Choice:
+def choose(
+    inventory: Inventory, nics: Sequence[Nic], settings: VmSettings, host_flags: Collection[str], remote: bool = False
+) -> Choice:
     usable = [each for each in inventory.interfaces if each.plain and each.addresses]
     interfaces = tuple(filter(None, (next((each for each in usable if each.mac == nic.mac), None) for nic in nics)))
     processes = {process.pid: process for process in inventory.processes}
@@ -56,7 +58,7 @@ def choose(inventory: Inventory, nics: Sequence[Nic], settings: VmSettings, host
     inward = ("127.0.0.0/8", "0.0.0.0/32", "::/127", *plan.guest_addresses, *inner_routes)
 
     reachable = [each for each in inventory.sockets if each.local.address in (*plan.sink_addresses, *_WILDCARDS)]
-    guest_obstacle = _guest_obstacle(inventory, settings, host_flags)
+    guest_obstacle = _guest_obstacle(inventory, settings, host_flags, remote)
     sharers = _unconnected_udp(inventory.sockets)
     groups: list[CopyGroup] = []
     gateways: list[GatewayStatus] = []
@@ -105,10 +107,10 @@ def _connected(sockets: Iterable[Socket]) -> list[tuple[tuple[int, ...], tuple[S
     return sorted(groups, key=lambda found: (all(each.protocol == "udp" for each in found[1]), found[0]))
 
 
-def _guest_obstacle(inventory: Inventory, settings: VmSettings, host_flags: Collection[str]) -> str:
+def _guest_obstacle(inventory: Inventory, settings: VmSettings, host_flags: Collection[str], remote: bool) -> str:
     if settings.copies == "off":
         return "copies are off for this VM"
-    if settings.copies == "auto" and set(settings.owners) - {"root", "@root"}:
+    if settings.copies == "auto" and not remote and set(settings.owners) - {"root", "@root"}:
         return 'a VM with a non-root owner gets no copies on its host until the operator sets copies = "on"'
     return inventory.copy_obstacle or cpu_obstacle(inventory.cpu_flags, host_flags)
 

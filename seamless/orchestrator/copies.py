@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import time
-from pathlib import Path
 
 from seamless.network.plan import flow_of
 from seamless.orchestrator import faults
@@ -13,7 +12,8 @@ from seamless.protocol import guest, tracer
 from seamless.protocol.caller import NoAnswer
 from seamless.protocol.errors import BadMessage, SeamlessError
 from seamless.protocol.state import Delta, MappedFile, Snapshot, SocketDelta
-from seamless.sink.restore import Restorer, Source
+from seamless.sink.bay import Restoration
+from seamless.sink.container import Sink
 
 _GRACE_SECONDS = 3  # beyond a deadline, for the answer to arrive
 _GRAFT_ATTEMPTS, _GRAFT_SECONDS = 6, 5.0
@@ -21,24 +21,24 @@ _GRAFT_BYTES_PER_SECOND = 2 << 20
 NOTHING = tracer.Exported(Delta(), ())
 
 
-def read_from_guest(parking: Parking, source: str, offset: int, length: int, timeout_seconds: float = 30) -> bytes:
+def _read(parking: Parking, source: str, offset: int, length: int, timeout_seconds: float) -> bytes:
     return parking.agent.ask(guest.Read(source, offset, length), guest.Chunk, timeout_seconds).data
 
 
-def fetch_file(parking: Parking, file: MappedFile, deadline: float) -> Path:
+def send_file(parking: Parking, file: MappedFile, deadline: float) -> None:
     def read(source: str, offset: int, length: int) -> bytes:
-        return read_from_guest(parking, source, offset, length, max(0.01, deadline - time.monotonic()))
+        return _read(parking, source, offset, length, max(0.01, deadline - time.monotonic()))
 
-    return parking.host.files.obtain(parking.record.hardware.uuid, file, read)
+    parking.site.send_file(parking.record.hardware.uuid, file, read)
 
 
-def copy_out(parking: Parking, restorer: Restorer, group: CopyGroup, inward_networks: tuple[str, ...]) -> None:
+def copy_out(parking: Parking, sink: Sink, group: CopyGroup, inward_networks: tuple[str, ...]) -> None:
     """Checkpoint, restore and hand over. If that fails, the originals run on as guards."""
     parking.update(groups=(*parking.record.groups, group))
     parking.copied.append(group)
     parking.gate.hold(group.token, map(flow_of, group.sockets))
     try:
-        _restore(parking, restorer, group, inward_networks)
+        _restore(parking, sink, group, inward_networks)
         faults.point("park.hand-over")
         parking.agent.tell(guest.HandOver(group.token), _GRACE_SECONDS)
     except (SeamlessError, OSError) as error:
@@ -48,12 +48,12 @@ def copy_out(parking: Parking, restorer: Restorer, group: CopyGroup, inward_netw
         return
     live = dataclasses.replace(group, live=True)
     parking.update(groups=tuple(live if each is group else each for each in parking.record.groups))
-    parking.host.tracer.call(tracer.Start(group.token), guest.Done)
+    parking.site.ask_tracer(tracer.Start(group.token), guest.Done)
     parking.gate.hand_over(group.token)
     faults.point("park.handed-over")
 
 
-def _restore(parking: Parking, restorer: Restorer, group: CopyGroup, inward_networks: tuple[str, ...]) -> None:
+def _restore(parking: Parking, sink: Sink, group: CopyGroup, inward_networks: tuple[str, ...]) -> None:
     allowed = parking.settings.hold_deadline_seconds
     deadline, inodes = time.monotonic() + allowed, tuple(socket.inode for socket in group.sockets)
     faults.point("park.checkpoint")
@@ -67,12 +67,12 @@ def _restore(parking: Parking, restorer: Restorer, group: CopyGroup, inward_netw
     def read(source: str, offset: int, length: int) -> bytes:
         if time.monotonic() > deadline:
             raise SeamlessError(f"its checkpoint took longer than hold_deadline ({allowed:g} s)")
-        return read_from_guest(parking, source, offset, length, _GRACE_SECONDS)
+        return _read(parking, source, offset, length, _GRACE_SECONDS)
 
     faults.point("park.restore")
-    source = Source(read, lambda file: fetch_file(parking, file, deadline), parking.settings.copy_max_bytes)
-    with restorer.restore(snapshot, source, deadline + _GRACE_SECONDS) as (copies, sockets):
-        parking.host.tracer.call(tracer.Adopt(group.token, copies, sockets, inward_networks), guest.Done)
+    uuid, seconds = parking.record.hardware.uuid, deadline + _GRACE_SECONDS - time.monotonic()
+    job = Restoration(sink, uuid, group.token, snapshot, inward_networks, parking.settings.copy_max_bytes, seconds)
+    parking.site.restore(job, read)
 
 
 def export(parking: Parking, group: CopyGroup) -> tracer.Exported:
@@ -81,7 +81,10 @@ def export(parking: Parking, group: CopyGroup) -> tracer.Exported:
         return NOTHING
     try:
         faults.point("wake.export")
-        return parking.host.tracer.call(tracer.Export(group.token), tracer.Exported)
+        if any(socket.protocol == "udp" for socket in group.sockets):  # Nobody would send a datagram again.
+            for wire in list(parking.wires.values()):
+                wire.flush()
+        return parking.site.ask_tracer(tracer.Export(group.token), tracer.Exported)
     except SeamlessError as error:
         return tracer.Exported(abandon(parking, group, str(error)), ())
 
@@ -126,4 +129,4 @@ def bring_home(parking: Parking, group: CopyGroup, exported: tracer.Exported) ->
 
 def discard(parking: Parking, group: CopyGroup) -> None:
     with contextlib.suppress(SeamlessError):  # A tracer that has ended has taken its copies with it.
-        parking.host.tracer.call(tracer.Discard(group.token), guest.Done)
+        parking.site.ask_tracer(tracer.Discard(group.token), guest.Done)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+from seamless import ssh
 from seamless.linux import procfs
 from seamless.orchestrator import reports
 from seamless.orchestrator.admission import Admission
@@ -24,8 +25,11 @@ from seamless.orchestrator.metrics import Metrics
 from seamless.orchestrator.parking import Parking, Vm
 from seamless.orchestrator.settings import VmSettings
 from seamless.orchestrator.sink_news import SinkNews
+from seamless.orchestrator.sink_servers.placing import Sites
+from seamless.orchestrator.sites import LocalSite
 from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, VmStatus, WakeReport
 from seamless.protocol.errors import SeamlessError
+from seamless.sink.bay import Bay
 from seamless.sink.container import Containers
 from seamless.sink.file_cache import FileCache
 from seamless.sink.tracer_link import TracerLink
@@ -49,13 +53,24 @@ class Daemon:
         self.metrics = Metrics(self)
         self.parker = AutoParker(idle_host, lambda: self.config.daemon.sample_interval_seconds)
         self.sink_news = SinkNews(self.parkings)
+        bay = Bay(
+            Containers(settings.docker_host, settings.sink_image, settings.cgroup_parent, str(settings.state_dir)),
+            FileCache(settings.state_dir / "files"),
+            TracerLink(settings.run_dir / "tracer.sock", self.sink_news.on_notice, self.sink_news.on_connect),
+            settings.run_dir,
+        )
+        sites = Sites(
+            LocalSite(bay),
+            lambda server: ssh.connect(server, ssh.Identity(settings.ssh_key, settings.known_hosts)),
+            lambda: [parking.record for parking in self.parkings()],
+            self.sink_news.on_notice,
+        )
         self.host = Host(
             settings,
             journal,
             Events(journal),
-            Containers(settings.docker_host, settings.sink_image, settings.cgroup_parent, str(settings.state_dir)),
-            FileCache(settings.state_dir / "files"),
-            TracerLink(settings.run_dir / "tracer.sock", self.sink_news.on_notice, self.sink_news.on_connect),
+            bay,
+            sites,
             Admission(
                 lambda: self.config.daemon,
                 lambda: procfs.meminfo_bytes("MemAvailable"),

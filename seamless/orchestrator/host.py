@@ -10,10 +10,9 @@ from seamless.orchestrator.admission import Admission
 from seamless.orchestrator.events import Events
 from seamless.orchestrator.journal import Journal
 from seamless.orchestrator.settings import DaemonSettings
+from seamless.orchestrator.sink_servers.placing import Sites
 from seamless.protocol.api import WakeReport
-from seamless.sink.container import Containers
-from seamless.sink.file_cache import FileCache
-from seamless.sink.tracer_link import TracerLink
+from seamless.sink.bay import Bay
 from seamless.swap_suspend.machine import Hardware
 
 
@@ -22,9 +21,8 @@ class Host:
     settings: DaemonSettings
     journal: Journal
     events: Events
-    containers: Containers
-    files: FileCache
-    tracer: TracerLink
+    bay: Bay
+    sites: Sites
     admission: Admission
     on_parked: Callable[[str, dict[str, float], int], None]  # the VM, the phases and the bytes freed
     on_woke: Callable[[str, WakeReport, float], None]  # and for how many seconds it was parked

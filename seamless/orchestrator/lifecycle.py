@@ -129,7 +129,7 @@ class Lifecycle:
         with self._host.admission.parking(parking.proceed):
             phases = park(parking, progress)
         cycle.state = "parked"
-        freed_bytes = max(0, parking.record.awake_bytes - sum(resident_bytes(parking.record)))
+        freed_bytes = max(0, parking.record.awake_bytes - sum(parking.resident_bytes()))
         self._remember(park_phases=phases, gateways=parking.record.gateways)
         self._host.on_parked(self.vm.name, phases, freed_bytes)
         parking.event("parked", f"{cycle.reason}; freed {freed_bytes // MIB} MiB in {sum(phases.values()):.1f} s")
@@ -175,8 +175,3 @@ class Lifecycle:
     def _remember(self, **changes: object) -> None:
         with contextlib.suppress(SeamlessError):  # The journal keeps it in memory all the same.
             self._host.journal.store_history(self.vm.name, dataclasses.replace(self.history, **changes))  # type: ignore[arg-type]
-
-
-def resident_bytes(record: ParkRecord) -> tuple[int, int]:
-    """Of the VM's cgroup, and of its sink."""
-    return record.cap.charged_bytes() if record.cap else 0, record.sink.resident_bytes() if record.sink else 0

@@ -1,28 +1,19 @@
 """Park: the steps in order, each beside its undo. A step is journalled first, and every undo can be repeated."""
 
-import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 
-from seamless.linux import procfs
 from seamless.linux.waiting import wait_until
-from seamless.network.plan import flow_of
-from seamless.orchestrator import copies, faults, suspend
-from seamless.orchestrator.choose import Choice, choose
+from seamless.orchestrator import copies, faults, sink_step, suspend
 from seamless.orchestrator.idle.alarms import next_wake
 from seamless.orchestrator.parking import Parking
-from seamless.orchestrator.settings import MIB
 from seamless.orchestrator.vetting import discover
 from seamless.protocol import guest
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.idle import GetSchedule, Schedule
-from seamless.protocol.inventory import Inventory
-from seamless.sink.restore import Restorer
 
-_SINK_BASE_BYTES = 64 * MIB
-_FILES_SECONDS = 60
 _NEIGHBOUR_SECONDS = 1.5
 # The guest's clock runs while its gateways are frozen, and their watchdogs with it.
 _MOST_COPYING_SECONDS = guest.ABANDONED_SECONDS / 2
@@ -50,35 +41,6 @@ def _finish_in_guest(parking: Parking) -> None:
         parking.agent.tell(guest.Finish(time.time() - parked_at if parked_at else 0.0), 10)
 
 
-def _discover(parking: Parking) -> tuple[Inventory, Choice]:
-    inventory = discover(parking.agent)
-    choice = choose(inventory, parking.record.hardware.nics, parking.settings, procfs.cpu_flags())
-    parking.update(plan=choice.plan, gateways=choice.gateways)
-    parking.gate.expect(parking.rules(), (flow_of(socket) for group in choice.groups for socket in group.sockets))
-    return inventory, choice
-
-
-def _start_sink(parking: Parking) -> None:
-    inventory, choice = _discover(parking)
-    wanted = {pid for group in choice.groups for pid in group.pids}
-    copied = [process for process in inventory.processes if process.pid in wanted]
-    # A copy that outgrows this is killed, and its VM wakes.
-    limit_bytes = _SINK_BASE_BYTES + parking.settings.copy_max_bytes * len(choice.groups) * 2
-    sink = parking.host.containers.start(parking.record.sink_name, limit_bytes)
-    parking.update(sink=sink, interfaces=choice.interfaces)
-    deadline = time.monotonic() + _FILES_SECONDS
-    for file in (file for process in copied for file in process.files):
-        parking.proceed()
-        if time.monotonic() > deadline:
-            break
-        with contextlib.suppress(SeamlessError, OSError):  # It is tried again at the checkpoint, which can say why.
-            copies.fetch_file(parking, file, deadline)
-
-
-def _remove_sink(parking: Parking) -> None:
-    parking.host.containers.remove(parking.record.sink_name)
-
-
 def _divert(parking: Parking) -> None:
     parking.open_gate()
     parking.connect_sink()
@@ -102,19 +64,18 @@ def _release(parking: Parking) -> None:
 
 def _copy_gateways(parking: Parking) -> None:
     """One group at a time, so that no connection's hold is longer for there being others."""
-    choice = _discover(parking)[1]
-    if not parking.record.sink or not parking.record.sink.is_alive():
-        raise SeamlessError("the sink has ended; see Docker's log")
+    choice, sink = parking.choose(discover(parking.agent)), parking.record.sink
+    if (trouble := parking.sink_trouble()) or not sink:
+        raise SeamlessError(trouble)
     if choice.groups and parking.record.strategy == "swap":
         parking.agent.tell(guest.WarmUp())
-    restorer = Restorer(parking.record.sink, parking.host.settings.run_dir)
     deadline = time.monotonic() + _MOST_COPYING_SECONDS
     for group in choice.groups:
         parking.proceed()
         if time.monotonic() > deadline:
             parking.guard(group, "copying it too would keep the other gateways frozen for too long")
         else:
-            copies.copy_out(parking, restorer, group, choice.inward_networks)
+            copies.copy_out(parking, sink, group, choice.inward_networks)
 
 
 def _guard_the_rest(parking: Parking) -> None:
@@ -124,7 +85,7 @@ def _guard_the_rest(parking: Parking) -> None:
 
 STEPS = (
     Step("guest", "Running the guest's hooks and reading its timers", _ask_guest, _finish_in_guest),
-    Step("sink", "Starting the sink and sending it the gateways' files", _start_sink, _remove_sink),
+    Step("sink", "Starting the sink and sending it the gateways' files", sink_step.start, sink_step.remove),
     Step("divert", "Diverting the VM's traffic through the gate", _divert, _release),
     Step("balloon", "Giving the guest's free memory back", suspend.sweep, suspend.deflate, ("swap", "disk")),
     Step("cap", "Pushing the bulk of the memory into swap", suspend.push_out_bulk, suspend.lift, ("swap",)),

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import os
 import threading
 import time
 from collections.abc import Sequence
@@ -12,17 +11,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from seamless.linux import procfs
+from seamless.network.diversion import Diversion
 from seamless.network.frames import Packet
 from seamless.network.gate import Gate
-from seamless.network.plan import Rules
+from seamless.network.plan import Rules, flow_of
 from seamless.network.probes import answer_probe
 from seamless.network.pump import Pump
-from seamless.network.taps import open_sink_tap
+from seamless.network.wires import Wire
 from seamless.orchestrator.agent_link import AgentLink
+from seamless.orchestrator.choose import Choice, choose
 from seamless.orchestrator.host import Host
 from seamless.orchestrator.record import CopyGroup, ParkRecord
 from seamless.orchestrator.settings import VmSettings
+from seamless.orchestrator.sites import Site
 from seamless.protocol.errors import SeamlessError
+from seamless.protocol.inventory import Inventory
 from seamless.swap_suspend.machine import Machine
 from seamless.swap_suspend.working_set import WorkingSet
 
@@ -71,8 +74,30 @@ class Parking:
         self.rehearsed: Sequence[int] = ()  # the pages that a wake touches whatever it is for
         self.upkeep = ""  # what the VM must briefly run for
         self.dozed_seconds = 0.0
-        self._sink_taps: list[int] = []
+        self.wires: dict[str, Wire] = {}  # to the sink, by the MAC address of the NIC
         self._updating = threading.RLock()
+
+    @property
+    def site(self) -> Site:
+        return self.host.sites.of(self.record)
+
+    def resident_bytes(self) -> tuple[int, int]:
+        """Of the VM's cgroup, and of its sink."""
+        cap, sink = self.record.cap, self.record.sink
+        return cap.charged_bytes() if cap else 0, self.site.resident_bytes(sink) if sink else 0
+
+    def sink_trouble(self) -> str:
+        if trouble := self.site.trouble(self.record.sink) if self.record.sink else "its sink ended":
+            return trouble
+        is_cut = [wire.is_cut() for wire in self.wires.values()]
+        return f"the link to its sink server {self.record.sink_server} was lost" if any(is_cut) else ""
+
+    def choose(self, inventory: Inventory) -> Choice:
+        site = self.site
+        choice = choose(inventory, self.record.hardware.nics, self.settings, site.cpu_flags(), bool(site.server))
+        self.update(plan=choice.plan, gateways=choice.gateways)
+        self.gate.expect(self.rules(), (flow_of(socket) for group in choice.groups for socket in group.sockets))
+        return choice
 
     def rules(self) -> Rules:
         return Rules(self.record.plan, self.settings.ignore_sources)
@@ -139,20 +164,30 @@ class Parking:
                 self.pump.add(nic.outer, functools.partial(self.gate.from_network, nic))
                 self.pump.add(nic.inner, functools.partial(self.gate.from_vm, nic))
 
-    def connect_sink(self) -> None:
+    def wire_sink(self) -> None:
         for interface in self.record.interfaces:
-            nic = next(nic for nic in self.nics if nic.nic.mac == interface.mac)
-            if self.pump and self.record.sink:
-                self._sink_taps.append(tap := open_sink_tap(self.record.sink.network, interface))
-                self.gate.attach_sink(nic, tap)
-                self.pump.add(tap, functools.partial(self.gate.from_sink, nic))
+            if self.record.sink:
+                self.wires[interface.mac] = self.site.wire(self.record.sink, interface)
+
+    def unwire_sink(self) -> None:
+        while self.wires:
+            self.wires.popitem()[1].close()
+
+    def connect_sink(self) -> None:
+        for nic in self.nics:
+            if self.pump and (wire := self.wires.get(nic.nic.mac)):
+                self.gate.attach_sink(nic, wire.send)
+                self.pump.add(wire.fileno(), functools.partial(self._from_sink, nic, wire))
+
+    def _from_sink(self, nic: Diversion, wire: Wire, data: bytes) -> None:
+        if frame := wire.unwrap(data):
+            self.gate.from_sink(nic, frame)
 
     def close_gate(self) -> None:
         if self.pump:
             self.pump.close()
             self.pump = None
-        while self._sink_taps:
-            os.close(self._sink_taps.pop())
+        self.unwire_sink()
         with contextlib.ExitStack() as each_in_turn:
             for nic in self.nics:
                 each_in_turn.callback(nic.close)

@@ -41,6 +41,7 @@ class ParkRecord:
     parked_at: float | None = None
     alarm_at: float | None = None
     alarm_cause: str = ""
+    sink_server: str = ""  # empty for this host
 
     @property
     def sink_name(self) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import shutil
 import socket
 
 from seamless.network.diversion import TAP_PREFIXES
@@ -29,11 +28,14 @@ def resume_park(parking: Parking) -> None:
         gate.conversations.moved.update(map(flow_of, group.sockets))  # What moved before the restart is not known.
     if "divert" in record.steps:
         parking.open_gate()
-        if record.sink and record.sink.is_alive():
-            parking.connect_sink()
         # A tap's name is used again, so that of a QEMU that has gone may now be another VM's.
         for nic in parking.nics if parking.guest_is_there() and "save" not in record.steps else ():
             nic.divert()
+        try:
+            parking.wire_sink()
+            parking.connect_sink()
+        except SeamlessError as error:
+            parking.wake_for("failure", str(error))
     if record.state != "parked":
         parking.wake_for("failure", f"the daemon was restarted while the VM was {record.state}")
         raise TurnedRound
@@ -51,8 +53,3 @@ def unjournalled_park(host: Host, machine: Machine) -> ParkRecord | None:
                 plan, steps = Plan((), (), (), Firewall()), ("guest", "divert", "pause")
                 return ParkRecord("lost", "ram", hardware, plan, "parked without a record", steps)
     return None
-
-
-def remove_checkpoints(host: Host) -> None:
-    for folder in host.settings.run_dir.glob("seamless-*"):
-        shutil.rmtree(folder, ignore_errors=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from seamless.linux import cgroups
 from seamless.orchestrator.host import Host
-from seamless.orchestrator.lifecycle import Lifecycle, resident_bytes
+from seamless.orchestrator.lifecycle import Lifecycle
 from seamless.orchestrator.settings import VmSettings
 from seamless.protocol.api import Explanation, Finding, VmStatus
 from seamless.protocol.errors import Refused, SeamlessError
@@ -40,7 +40,7 @@ def status(host: Host, lifecycle: Lifecycle, settings: VmSettings) -> VmStatus:
             memory_bytes=vm.machine.memory_bytes(),
         )
     record = cycle.parking.record
-    own_bytes, sink_bytes = resident_bytes(record)
+    own_bytes, sink_bytes = cycle.parking.resident_bytes()
     return replace(
         known,
         state=cycle.state,
@@ -49,7 +49,7 @@ def status(host: Host, lifecycle: Lifecycle, settings: VmSettings) -> VmStatus:
         memory_bytes=record.hardware.memory_bytes,
         saved_bytes=max(0, record.awake_bytes + record.swapped_bytes - own_bytes - sink_bytes),
         sink_bytes=sink_bytes,
-        shared_bytes=host.tracer.resident_bytes() + host.files.size_bytes(),
+        shared_bytes=host.bay.tracer.resident_bytes() + host.bay.files.size_bytes(),
         strategy=record.strategy,
         parked_at=record.parked_at,
     )

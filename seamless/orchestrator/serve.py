@@ -1,13 +1,10 @@
 """`seamless daemon`: start, recover, serve until a signal, and stop. Parked VMs stay parked across a restart."""
 
 import contextlib
-import fcntl
 import logging
 import os
-import resource
 import select
 import signal
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -19,8 +16,9 @@ from seamless.orchestrator.api import ApiServer
 from seamless.orchestrator.config import load_config
 from seamless.orchestrator.daemon import Daemon
 from seamless.orchestrator.logs import configure_logging
+from seamless.orchestrator.service_start import become_service
 from seamless.protocol import guest, tracer
-from seamless.protocol.errors import Refused, SeamlessError
+from seamless.protocol.errors import SeamlessError
 from seamless.swap_suspend.machine import Hypervisor
 
 log = logging.getLogger(__name__)
@@ -30,25 +28,7 @@ _SWEEP_SECONDS = 30
 def serve(config_path: Path | None, connect: Callable[[str], Hypervisor]) -> None:
     settings = load_config(config_path).daemon
     configure_logging(settings.log_level, settings.log_format)
-    if os.geteuid():
-        raise Refused("the daemon controls VMs, cgroups and the network, which needs root")
-    settings.state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
-    settings.run_dir.mkdir(parents=True, exist_ok=True)
-    lock = os.open(settings.state_dir / "lock", os.O_CREAT | os.O_WRONLY, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise Refused(f"another daemon is using {settings.state_dir}; stop it first") from None
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    sys.setswitchinterval(0.001)  # A gate's thread must not wait long behind a park's.
-
-    signals, wakeup = os.pipe2(os.O_CLOEXEC)
-    os.set_blocking(wakeup, False)
-    signal.set_wakeup_fd(wakeup)
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
-
+    signals = become_service("daemon", settings.state_dir, settings.run_dir)
     daemon = Daemon(config_path, connect(settings.libvirt_uri))
     _recover(daemon)
     api = ApiServer(daemon, settings.socket)
@@ -73,7 +53,7 @@ def serve(config_path: Path | None, connect: Callable[[str], Hypervisor]) -> Non
 
 def _recover(daemon: Daemon) -> None:
     host = daemon.host
-    recovery.remove_checkpoints(host)
+    host.bay.erase_checkpoints()
     records = dict(host.journal.parks_at_start)
     with contextlib.suppress(SeamlessError):
         for name in set(daemon.hypervisor.names()) - set(records):
@@ -81,7 +61,7 @@ def _recover(daemon: Daemon) -> None:
                 records[name] = record
     for name, record in records.items():
         daemon.lifecycle(name, known=True).recover(daemon.settings(name), record)
-    host.tracer.start()
+    host.bay.tracer.start()
 
 
 def _sweep(daemon: Daemon, stopping: threading.Event) -> None:
@@ -89,11 +69,11 @@ def _sweep(daemon: Daemon, stopping: threading.Event) -> None:
     host = daemon.host
     while True:
         with contextlib.suppress(SeamlessError):
-            sinks = set(host.containers.names())  # First, as a park exists before its sink does.
+            sinks = set(host.bay.containers.names())  # First, as a park exists before its sink does.
             for name in sinks - {parking.record.sink_name for parking in daemon.parkings()}:
-                host.containers.remove(name)
+                host.bay.remove(name)
             while not daemon.sink_news.orphans.empty():
-                host.tracer.call(tracer.Discard(daemon.sink_news.orphans.get()), guest.Done)
+                host.bay.tracer.call(tracer.Discard(daemon.sink_news.orphans.get()), guest.Done)
         if stopping.wait(_SWEEP_SECONDS):
             return
 

@@ -24,6 +24,8 @@ class SinkNews:
     def on_connect(self, notices: tuple[Notice, ...]) -> None:
         tokens = {notice.token for notice in notices}
         for parking in self._parkings():
+            if parking.record.sink_server:
+                continue
             if any(group.live and group.token not in tokens for group in parking.record.groups):
                 parking.wake_for("failure", "the tracer ended, and the copies with it")
             tokens -= {group.token for group in parking.copied}

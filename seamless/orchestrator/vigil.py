@@ -18,10 +18,8 @@ def keep(parking: Parking) -> None:
         record = parking.record
         if record.alarm_at is not None and record.alarm_at <= time.time():
             parking.wake_for("timer", record.alarm_cause)
-        elif not (record.sink and record.sink.is_alive()):
-            parking.wake_for("failure", "its sink ended")
-        elif not parking.host.containers.is_listening():  # When dockerd comes back, it ends the sinks that it finds.
-            parking.wake_for("failure", "dockerd ended")
+        elif trouble := parking.sink_trouble():
+            parking.wake_for("failure", trouble)
         elif cause := parking.upkeep:
             parking.upkeep = ""
             with contextlib.suppress(TurnedRound):

@@ -19,6 +19,15 @@ class NoAnswer(SeamlessError):
     """The request may or may not have been carried out."""
 
 
+def read_reply(frame: framing.Frame, reply: type[T], peer: str) -> T:
+    if frame.kind == framing.Failure.__name__:
+        failure = codec.unpack(framing.Failure, frame.body)
+        raise (Refused if failure.refused else SeamlessError)(failure.message[:_FAILURE_CHARACTERS])
+    if frame.kind != reply.__name__:
+        raise BadMessage(f"{peer} sent {frame.kind!r} where {reply.__name__} was due")
+    return codec.unpack(reply, frame.body)
+
+
 class Caller:
     """Connects when first used, and again after a failure. One request is under way at a time."""
 
@@ -41,12 +50,7 @@ class Caller:
             raise NoAnswer(f"{self._peer} did not answer {cause}") from None
         finally:
             self._lock.release()
-        if frame.kind == framing.Failure.__name__:
-            failure = codec.unpack(framing.Failure, frame.body)
-            raise (Refused if failure.refused else SeamlessError)(failure.message[:_FAILURE_CHARACTERS])
-        if frame.kind != reply.__name__:
-            raise BadMessage(f"{self._peer} sent {frame.kind!r} where {reply.__name__} was due")
-        return codec.unpack(reply, frame.body)
+        return read_reply(frame, reply, self._peer)
 
     def _exchange(self, request: object, deadline: float) -> framing.Frame:
         def link() -> socket.socket:

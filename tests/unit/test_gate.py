@@ -28,7 +28,7 @@ class Bench:
         self.to_vm, self.to_network = self.vm.append, self.network.append
         self.rules = Rules(Plan((VM, VM6), (VM, VM6), SOCKETS, Firewall()), ())
         self.gate = Gate(self.rules, self.activity.append, lambda _: None)
-        self.gate.attach_sink(self, tap.fileno())
+        self.gate.attach_sink(self, tap.send)
 
     def arrive(self, *frames):
         for frame in frames:

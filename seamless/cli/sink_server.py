@@ -1,0 +1,32 @@
+"""`seamless sink-server`, and `seamless sink-proxy`, through which other hosts' daemons reach it."""
+
+from typing import Annotated
+
+import typer
+
+from seamless.cli.on_host import ConfigOption, refuse_remote
+from seamless.cli.output import say
+
+
+def sink_server(
+    context: typer.Context,
+    config: ConfigOption = None,
+    check: Annotated[bool, typer.Option("--check", help="Only see whether it runs and can take a sink.")] = False,
+) -> None:
+    """Run sinks for other hosts' VMs."""
+    from seamless.orchestrator.sink_servers import server
+
+    refuse_remote(context)
+    if check:
+        standing = server.examine(config)
+        say(f"The sink server has {standing.free_places} places and {standing.free_bytes >> 20} MiB free")
+    else:
+        server.serve(config)
+
+
+def sink_proxy(config: ConfigOption = None) -> None:
+    """Join stdin and stdout to the sink server's socket, until either side ends."""
+    from seamless.orchestrator.config import load_config
+    from seamless.orchestrator.sink_servers import proxy
+
+    proxy.join(load_config(config).sink_server.socket)

@@ -1,0 +1,39 @@
+"""What the daemon and the sink server both do first."""
+
+import fcntl
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+from seamless.protocol.errors import Refused
+
+
+def become_service(name: str, state_dir: Path, run_dir: Path) -> int:
+    """Returns a descriptor from which the numbers of SIGTERM, SIGINT and SIGHUP can be read."""
+    if os.geteuid():
+        raise Refused(f"the {name} controls containers, cgroups and the network, which needs root")
+    state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
+    run_dir.mkdir(parents=True, exist_ok=True)
+    lock_state(name, state_dir)
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    sys.setswitchinterval(0.001)  # A gate's thread must not wait long behind a park's.
+
+    signals, wakeup = os.pipe2(os.O_CLOEXEC)
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    return signals
+
+
+def lock_state(name: str, state_dir: Path) -> None:
+    """Until this process ends."""
+    lock = os.open(state_dir / "lock", os.O_CREAT | os.O_WRONLY, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(lock)
+        raise Refused(f"another {name} is using {state_dir}; stop it first") from None
