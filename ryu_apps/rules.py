@@ -62,3 +62,11 @@ def release(ports: Diversion) -> list[Capture | Teach | Mute]:
         Capture(ports.vm_port, ports.inner_port, present=False),
         Teach(ports.vm_port, ports.announcement),
     ]
+
+
+def forget(ports: Diversion) -> list[Capture | Teach | Mute]:
+    """For a VM's port that is about to go. The VM's address stays on the outer port."""
+    return [Capture(ports.vm_port, ports.inner_port, present=False)]
+
+
+CHANGES = {"divert": divert, "release": release, "forget": forget}

@@ -4,40 +4,40 @@ The outer tap is a port with the VM's VLANs and isolation, and the switch is tau
 """
 
 import contextlib
-import functools
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
 from ryu_apps import rules
-from ryu_apps.divert import DivertApp, SwitchError, embed
+from ryu_apps.channel import ChannelError
+from ryu_apps.switch import SwitchError
 from seamless.linux.programs import ProgramFailed, run
 from seamless.network.diversion import Diversion
 from seamless.network.frames import announcement
+from seamless.network.openflow import OpenFlowApp, shared_app
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.nic import Nic
 
 _PORT_SETTINGS = ("tag", "trunks", "cvlans", "vlan_mode", "protected")
 _RESERVED_VLAN = 4095  # No frame is in it, so nothing is flooded to the inner tap.
-_embedding = threading.Lock()
-_embed_once = functools.cache(embed)
 
 
 class OpenVswitchDiversion(Diversion):
-    def __init__(self, nic: Nic, vm_uuid: str, run_dir: Path) -> None:
+    def __init__(self, nic: Nic, vm_uuid: str, run_dir: Path, app_socket: Path | None = None) -> None:
+        """With `app_socket`, the app is the one that listens there under ryu-manager."""
         super().__init__(nic, vm_uuid)
         self._database = f"--db=unix:{run_dir}/db.sock"
         self._bridge = f"{run_dir}/{nic.bridge}.mgmt"
+        self._openflow = shared_app(app_socket)
 
     def _vsctl(self, *arguments: str) -> list[str]:
         return run("ovs-vsctl", self._database, "--timeout=10", *arguments).splitlines()
 
     @contextlib.contextmanager
-    def _app(self, failure: type[SeamlessError] = SeamlessError) -> Iterator[DivertApp]:
-        with _embedding:
-            app = _embed_once()
+    def _app(self, failure: type[SeamlessError] = SeamlessError) -> Iterator[OpenFlowApp]:
         try:
-            yield app
+            yield self._openflow
+        except ChannelError as error:
+            raise failure(f"{error}; run ryu-manager with ryu_apps.app, or unset [daemon] openflow_socket") from error
         except (SwitchError, ProgramFailed) as error:
             raise failure(f"Open vSwitch's bridge {self.nic.bridge} failed: {error}") from error
 
@@ -65,11 +65,11 @@ class OpenVswitchDiversion(Diversion):
             add = ("--", "--may-exist", "add-port", self.nic.bridge)
             settings = (f"{name}={value}" for name, value in zip(_PORT_SETTINGS, values, strict=True))
             self._vsctl(*add, self.outer_name, *settings, *add, self.inner_name, f"tag={_RESERVED_VLAN}")
-            app.divert(self._bridge, self._ports())
+            app.divert(self._bridge, self.outer_name, self._ports())
 
     def outlive_tap(self) -> None:
         with self._app() as app:  # The port's number may be given to another VM.
-            app.forget(self._bridge, self._ports())
+            app.forget(self._bridge, self.outer_name, self._ports())
 
     def follow(self, nic: Nic) -> None:
         self.nic = nic
@@ -77,9 +77,10 @@ class OpenVswitchDiversion(Diversion):
 
     def release(self) -> None:
         with self._app() as app:
-            app.release(self._bridge, self._ports())
+            app.release(self._bridge, self.outer_name, self._ports())
 
     def close(self) -> None:
+        self._openflow.abandon(self._bridge, self.outer_name)
         try:
             remove = ("--", "--if-exists", "del-port")
             self._vsctl("--no-wait", *remove, self.outer_name, *remove, self.inner_name)
