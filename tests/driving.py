@@ -7,6 +7,7 @@ import time
 from seamless.lab import network
 from seamless.lab.clients import Login, client_socket, http_get
 from seamless.linux.programs import run
+from seamless.protocol.errors import SeamlessError
 
 
 def eventually(condition, seconds=30, explain=lambda: ""):
@@ -69,6 +70,11 @@ class DrivenVm:
 
     def status(self):
         return self.api.status(self.name)
+
+    def answers(self):
+        """Whether its daemon does."""
+        with contextlib.suppress(SeamlessError):
+            return bool(self.status())
 
     def park(self, **options):
         status = self.api.park(self.name, **options)

@@ -40,20 +40,25 @@ def up(
     package: Annotated[list[str] | None, typer.Option(metavar="DEB", help="Install this in the guests too.")] = None,
     network: Annotated[Network, typer.Option(help="Open vSwitch or a Linux bridge.")] = Network.OVS,
     debian: Annotated[int, typer.Option(min=12, max=13, help="The guests' release of Debian.")] = 13,
+    hosts: Annotated[
+        int, typer.Option(min=1, max=layout.MAX_HOSTS, metavar="N", help="How many hosts. The VMs start on host1.")
+    ] = 1,
 ) -> None:
     """Start VMs vm1… and a daemon."""
     from seamless.lab.bring_up import bring_up
 
     _require_root()
-    bring_up(vms, memory, package or [], network.value, _say, {12: "bookworm", 13: "trixie"}[debian])
+    bring_up(vms, memory, package or [], network.value, _say, {12: "bookworm", 13: "trixie"}[debian], hosts)
     _say('The lab is up. Next: eval "$(seamless lab env)"; seamless park vm1')
 
 
 @app.command()
-def env() -> None:
+def env(host: Annotated[int, typer.Argument(min=1, metavar="[N]", help="Which host.")] = 1) -> None:
     """Print the shell commands that point seamless and virsh at the lab."""
     _require_lab()
-    for name, value in layout.environment().items():
+    if not layout.Host(host).supervisor_pid.exists():
+        raise Refused(f"the lab has no host{host}; bring it up with `--hosts {host}`")
+    for name, value in layout.environment(layout.Host(host)).items():
         print(f"export {name}={shlex.quote(value)}")
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import libvirt
 
-from seamless.lab import guests, images, layout, network
+from seamless.lab import fleet, guests, images, layout, network
 from seamless.lab.images import Report
 from seamless.lab.take_down import lab_cgroups, take_down
 from seamless.linux.programs import run
@@ -21,6 +21,7 @@ from seamless.sink.image import SUITE, import_sink_image
 
 _QEMU_MIB = 512
 _PROGRAMS = ("libvirtd", "qemu-system-x86_64", "qemu-img", "dockerd", "ovs-vswitchd", "ip", "ethtool", "ssh")
+_FLEET_PROGRAMS = ("sshd", "etcd", "qemu-nbd")
 
 
 def is_up() -> bool:
@@ -31,9 +32,17 @@ def is_up() -> bool:
 
 
 def bring_up(
-    vms: int, memory_mib: int, packages: Sequence[str], bridge_kind: str, report: Report, suite: str = SUITE
+    vms: int,
+    memory_mib: int,
+    packages: Sequence[str],
+    bridge_kind: str,
+    report: Report,
+    suite: str = SUITE,
+    host_count: int = 1,
 ) -> None:
-    missing = [program for program in _PROGRAMS if not shutil.which(program)]
+    hosts = layout.HOSTS[:host_count]
+    programs = _PROGRAMS + (_FLEET_PROGRAMS if host_count > 1 else ())
+    missing = [program for program in programs if not shutil.which(program)]
     if missing:
         raise Refused(f"the lab needs {', '.join(missing)}; scripts/setup in SEaMLESS's source installs them")
     if is_up():
@@ -50,16 +59,23 @@ def bring_up(
     image = images.guest_image(packages, suite, report) if vms else Path()
     try:
         report("Starting a private libvirtd, Open vSwitch and dockerd")
-        _start_services(swap_mib)
-        network.create_bridge(bridge_kind)
-        network.write_client_files()
-        _await_service("dockerd", layout.RUN / "docker.sock")
-        import_sink_image(layout.DOCKER_HOST, sink_archive, DaemonSettings.sink_image)
-        _await_service("libvirtd", layout.RUN / "libvirt/libvirt-sock")
-        _configure_daemon()
+        _start_services(hosts, swap_mib)
+        for host in hosts:
+            network.create_bridge(bridge_kind, host)
+        network.plug_in(layout.CLIENT, layout.CLIENT_NETNS, bridge_kind, host=hosts[-1])
+        if host_count > 1:
+            fleet.join(hosts, bridge_kind)
+        for host in hosts:
+            _await_service(host, "dockerd", host.run / "docker.sock")
+            import_sink_image(host.docker_host, sink_archive, DaemonSettings.sink_image)
+            _await_service(host, "libvirtd", host.run / "libvirt/libvirt-sock")
+            _configure_daemon(host, fleet.configuration(host) if host_count > 1 else "")
         for vm in layout.VMS[:vms]:
-            guests.start_guest(vm, image, memory_mib, bridge_kind, report)
-        _await_service("daemon", layout.SOCKET)
+            guests.start_guest(vm, image, memory_mib, bridge_kind, report, shared_disk=host_count > 1)
+        for host in hosts:
+            _await_service(host, "daemon", host.socket)
+            if host_count > 1:
+                _await_service(host, "sink-server", host.run / "seamless-sink/control.sock")
     except BaseException as error:
         take_down()
         if isinstance(error, libvirt.libvirtError):
@@ -67,19 +83,29 @@ def bring_up(
         raise
 
 
-def _start_services(swap_mib: int) -> None:
+def _start_services(hosts: Sequence[layout.Host], swap_mib: int) -> None:
     for folder in (layout.LOGS, layout.RUN, *lab_cgroups()):
         folder.mkdir(parents=True)
     run("mount", "-t", "tmpfs", "-o", "mode=755", layout.NAME, layout.RUN)  # libvirt syncs a file there at each resume.
     for cgroup in lab_cgroups():
         _make_usable(cgroup)
+        for host in hosts if len(hosts) > 1 else ():  # for the VMs that migrate to it
+            (cgroup / f"{host.name}.partition").mkdir()
+            _make_usable(cgroup / f"{host.name}.partition")
     if swap_mib:
         _add_swap(swap_mib)
-    network.create_namespaces()
-    with (layout.LOGS / "supervisor.log").open("wb") as log:
-        command = ["setsid", "--fork", sys.executable, "-Pm", "seamless.lab.supervisor"]
-        subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", check=True, timeout=30)
-    _await_service("supervisor", layout.OVS_RUN / "db.sock")
+    network.create_namespace(layout.CLIENT_NETNS)
+    network.write_client_files()
+    for host in hosts:
+        for folder in (host.logs, host.run):
+            folder.mkdir(parents=True, exist_ok=True)
+        network.create_host_namespace(host)
+        with (host.logs / "supervisor.log").open("wb") as log:
+            supervisor = (sys.executable, "-Pm", "seamless.lab.supervisor", str(host.number), str(len(hosts)))
+            command = ["setsid", "--fork", *supervisor]
+            subprocess.run(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", check=True, timeout=30)
+    for host in hosts:
+        _await_service(host, "supervisor", host.ovs_run / "db.sock")
 
 
 def _make_usable(cgroup: Path) -> None:
@@ -101,22 +127,22 @@ def _add_swap(swap_mib: int) -> None:
     run("swapon", layout.SWAP_FILE)
 
 
-def _configure_daemon() -> None:
-    draft = layout.CONFIG.with_suffix(".new")
+def _configure_daemon(host: layout.Host, more: str) -> None:
+    draft = host.config.with_suffix(".new")
     draft.write_text(
-        f'[daemon]\nsocket = "{layout.SOCKET}"\nstate_dir = "{layout.STATE}/daemon"\n'
-        f'libvirt_uri = "{layout.LIBVIRT_URI}"\ndocker_host = "{layout.DOCKER_HOST}"\n'
-        f'ovs_run_dir = "{layout.OVS_RUN}"\n'
+        f'[daemon]\nsocket = "{host.socket}"\nstate_dir = "{host.state}/daemon"\n'
+        f'libvirt_uri = "{host.libvirt_uri}"\ndocker_host = "{host.docker_host}"\n'
+        f'ovs_run_dir = "{host.ovs_run}"\nssh_key = "{layout.SSH_KEY}"\nknown_hosts = "{network.KNOWN_HOSTS}"\n{more}'
         '[defaults]\nupdate_window = "off"  # The lab has no way to a mirror.\n'
     )
-    draft.rename(layout.CONFIG)
+    draft.rename(host.config)
 
 
-def _await_service(name: str, path: Path) -> None:
+def _await_service(host: layout.Host, name: str, path: Path) -> None:
     def listens() -> bool:
         with socket.socket(socket.AF_UNIX) as probe:
             return probe.connect_ex(str(path)) == 0
 
     if not wait_until(listens, 60, every_seconds=0.1):
-        log = (layout.LOGS / f"{name}.log").read_text(errors="replace")[-1500:]
+        log = (host.logs / f"{name}.log").read_text(errors="replace")[-1500:]
         raise SeamlessError(f"the lab's {name} did not start. Its log ends:\n{log}")

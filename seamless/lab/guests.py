@@ -1,6 +1,7 @@
 """The lab's VMs: booted once, saved, and from then on restored."""
 
 import os
+import re
 import shlex
 import shutil
 import time
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import libvirt
 
-from seamless.lab import layout
+from seamless.lab import fleet, layout
 from seamless.lab.images import Report, cached
 from seamless.lab.network import on_client
 from seamless.linux import procfs
@@ -91,7 +92,9 @@ def _await_boot(vm: layout.Station) -> None:
         raise SeamlessError(f"{vm.name} did not boot within 10 minutes. Its console ends:\n{console}")
 
 
-def start_guest(vm: layout.Station, image: Path, memory_mib: int, network: str, report: Report) -> None:
+def start_guest(
+    vm: layout.Station, image: Path, memory_mib: int, network: str, report: Report, shared_disk: bool = False
+) -> None:
     connection = libvirt.open(layout.LIBVIRT_URI)
     xml = _domain_xml(vm, image, memory_mib, network)
     domain = connection.defineXML(xml)
@@ -111,6 +114,10 @@ def start_guest(vm: layout.Station, image: Path, memory_mib: int, network: str, 
     saved = cached(vm.name, recipe, boot_and_save, report, f"Booting {vm.name} under {accelerator()}")
     report(f"Restoring {vm.name} at {vm.ipv4}: {memory_mib} MiB, {accelerator()}")
     shutil.copy(saved / "disk.qcow2", disk)
+    if shared_disk:
+        source = f"<source protocol='nbd'><host transport='unix' socket='{fleet.share_disk(disk)}'/></source>"
+        storage = f"<disk type='network' device='disk'><driver name='qemu' type='raw' cache='none'/>{source}"
+        domain = connection.defineXML(re.sub(r"<disk .*?(?=<target)", storage, xml, count=1, flags=re.DOTALL))
     connection.restoreFlags(str(saved / "memory"), domain.XMLDesc(), libvirt.VIR_DOMAIN_SAVE_RUNNING)
     _refresh(vm)
     connection.close()

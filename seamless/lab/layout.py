@@ -29,6 +29,10 @@ BRIDGE = "br0"
 # libvirt wants a suffix on the cgroup that holds its VMs.
 CGROUP = f"{NAME}.partition"
 MAX_VMS = 64
+MAX_HOSTS = 8
+# With more than one host, this namespace has the management network that joins them, and etcd.
+FABRIC_NETNS = f"{NAME}.fabric"
+FABRIC_ADDRESS = "198.19.0.254"
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,64 @@ class Station:
         return f"2001:2::{self.number}"
 
 
+@dataclass(frozen=True)
+class Host:
+    """One libvirtd, switch, dockerd and daemon. The first has the lab's own folders and the VMs."""
+
+    number: int
+
+    @property
+    def name(self) -> str:
+        return f"host{self.number}"
+
+    @property
+    def address(self) -> str:
+        """On the management network."""
+        return f"198.19.0.{self.number}"
+
+    @property
+    def netns(self) -> str:
+        return HOST_NETNS if self.number == 1 else netns_name(self.name)
+
+    @property
+    def state(self) -> Path:
+        return STATE if self.number == 1 else STATE / self.name
+
+    @property
+    def run(self) -> Path:
+        """Its services see this as their /run."""
+        return RUN if self.number == 1 else RUN / self.name
+
+    @property
+    def logs(self) -> Path:
+        return self.state / LOGS.name
+
+    @property
+    def config(self) -> Path:
+        return self.state / CONFIG.name
+
+    @property
+    def supervisor_pid(self) -> Path:
+        return self.run / SUPERVISOR_PID.name
+
+    @property
+    def socket(self) -> Path:
+        return self.run / SOCKET.name
+
+    @property
+    def ovs_run(self) -> Path:
+        return self.run / OVS_RUN.name
+
+    @property
+    def libvirt_uri(self) -> str:
+        return LIBVIRT_URI.replace(str(RUN), str(self.run))
+
+    @property
+    def docker_host(self) -> str:
+        return DOCKER_HOST.replace(str(RUN), str(self.run))
+
+
+HOSTS = tuple(Host(number) for number in range(1, MAX_HOSTS + 1))
 CLIENT = Station("client", 2)
 VMS = tuple(Station(f"vm{number}", 10 + number) for number in range(1, MAX_VMS + 1))
 
@@ -63,14 +125,18 @@ def netns_name(role: str) -> str:
     return f"{NAME}.{role}"
 
 
-def environment() -> dict[str, str]:
-    return {"SEAMLESS_SOCKET": str(SOCKET), "LIBVIRT_DEFAULT_URI": LIBVIRT_URI, "SEAMLESS_CONFIG": str(CONFIG)}
+def environment(host: Host = HOSTS[0]) -> dict[str, str]:
+    return {
+        "SEAMLESS_SOCKET": str(host.socket),
+        "LIBVIRT_DEFAULT_URI": host.libvirt_uri,
+        "SEAMLESS_CONFIG": str(host.config),
+    }
 
 
-def on_host() -> list[str]:
-    """The words that run a command among the lab's services."""
-    return ["nsenter", f"--target={SUPERVISOR_PID.read_text()}", "--mount", "--net", f"--wd={Path.cwd()}"]
+def on_host(host: Host = HOSTS[0]) -> list[str]:
+    """The words that run a command among a host's services."""
+    return ["nsenter", f"--target={host.supervisor_pid.read_text()}", "--mount", "--net", "--uts", f"--wd={Path.cwd()}"]
 
 
-def service_pid(service: str) -> int:
-    return int((RUN / f"lab-{service}.pid").read_text())
+def service_pid(service: str, host: Host = HOSTS[0]) -> int:
+    return int((host.run / f"lab-{service}.pid").read_text())

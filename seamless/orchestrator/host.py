@@ -30,7 +30,7 @@ class Host:
 
     def diversions(self, hardware: Hardware) -> list[Diversion]:
         return [
-            OpenVswitchDiversion(nic, hardware.uuid, self.settings.ovs_run_dir)
+            OpenVswitchDiversion(nic, hardware.uuid, self.settings.ovs_run_dir, self.settings.openflow_socket)
             if nic.open_vswitch
             else BridgeDiversion(nic, hardware.uuid)
             for nic in hardware.nics
