@@ -2,16 +2,13 @@
 
 import tempfile
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
-ConfigFile = Annotated[
-    Path | None, typer.Option("--config", metavar="FILE", envvar="SEAMLESS_CONFIG", help="The TOML configuration.")
-]
+from seamless.cli.on_host import ConfigOption
 
 
-def daemon(config: ConfigFile = None) -> None:
+def daemon(config: ConfigOption = None) -> None:
     """Run the host's service."""
     from seamless.orchestrator.serve import serve
     from seamless.swap_suspend.domain import Libvirt
@@ -19,7 +16,7 @@ def daemon(config: ConfigFile = None) -> None:
     serve(config, Libvirt)
 
 
-def sink_image(config: ConfigFile = None) -> None:
+def sink_image(config: ConfigOption = None) -> None:
     """Build the sink's image from Debian's packages, and give it to Docker."""
     from seamless.orchestrator.config import load_config
     from seamless.sink.image import build_sink_archive, import_sink_image

@@ -10,6 +10,7 @@ import typer
 
 from seamless.cli.context import client
 from seamless.cli.on_host import ConfigOption, host_config, refuse_remote
+from seamless.cli.wake_all import parked_names
 from seamless.protocol.errors import Refused, SeamlessError
 
 
@@ -41,9 +42,8 @@ def install_service(
 
 def _wake_all() -> None:
     daemon = client()
-    for status in daemon.statuses():
-        if status.state in ("parking", "parked", "waking"):
-            daemon.wake(status.name)
+    for name in parked_names(daemon):
+        daemon.wake(name)
 
 
 def _program() -> Path:

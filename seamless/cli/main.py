@@ -15,6 +15,7 @@ from seamless.cli import (
     config,
     daemon,
     doctor,
+    fleet,
     install_service,
     lab,
     parking,
@@ -27,7 +28,17 @@ from seamless.cli.output import note, print_error, print_json, say
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.release import VERSION
 
-_HOST_MODULES = ("docker", "libvirt", "os_ken", "prometheus_client", "ptrace", "pydantic", "pydantic_core", "pyroute2")
+_HOST_MODULES = (
+    "docker",
+    "etcd3gw",
+    "libvirt",
+    "os_ken",
+    "prometheus_client",
+    "ptrace",
+    "pydantic",
+    "pydantic_core",
+    "pyroute2",
+)
 
 app = typer.Typer(
     no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -41,6 +52,7 @@ app.command()(watching.events)
 app.command()(watching.top)
 app.command()(parking.keep_awake)
 app.command()(policy.reload)
+app.command()(fleet.drain)
 app.command()(daemon.daemon)
 app.command()(daemon.sink_image)
 app.command()(sink_server.sink_server)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from seamless.protocol.api import Progress
 from seamless.protocol.codec import to_plain
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.text import printable
@@ -21,6 +22,10 @@ def say(line: str) -> None:
 
 def note(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
+
+
+def show_progress(progress: Progress) -> None:
+    note(f"{progress.vm}: {progress.message}")
 
 
 def print_json(value: object) -> None:

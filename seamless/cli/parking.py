@@ -10,10 +10,12 @@ from typing import Annotated
 
 import typer
 
+from seamless.cli import wake_all
 from seamless.cli.context import Json, Vm, client, complete_vm
-from seamless.cli.output import note, print_error, print_json, say
+from seamless.cli.on_host import ConfigOption, refuse_remote
+from seamless.cli.output import print_error, print_json, say, show_progress
 from seamless.cli.wording import duration, gateway_lines, size
-from seamless.client import Progress, Refused, SeamlessError, Unreachable
+from seamless.client import Refused, SeamlessError, Unreachable
 from seamless.protocol.text import printable
 
 
@@ -33,7 +35,7 @@ def park(
 
     def park_one(vm: str) -> None:
         began = time.monotonic()
-        progress = None if as_json else _show_progress
+        progress = None if as_json else show_progress
         status = client().park(vm, strategy=strategy.value if strategy else None, dry_run=dry_run, progress=progress)
         if as_json:
             print_json(status)
@@ -50,15 +52,33 @@ def park(
 
 
 def wake(
+    context: typer.Context,
     vms: Annotated[
         list[str] | None, typer.Argument(metavar="[VM...]", help="Names in libvirt.", autocompletion=complete_vm)
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Wake every parked VM.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Wake every parked VM, or refuse if they do not fit in memory.")
+    ] = False,
+    save: Annotated[
+        bool, typer.Option("--save", help="With --all: save VMs to disk as far as they do not fit.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="With --all: wake them although they do not fit.")] = False,
+    rescue: Annotated[bool, typer.Option("--rescue", help="With --all: do without the daemon, as root.")] = False,
+    config: ConfigOption = None,
     as_json: Json = False,
 ) -> None:
     """Wake a VM. Returns when it serves."""
     if bool(vms) == everything:
         raise typer.BadParameter("name the VMs to wake, or give --all, but not both")
+    if save + force + rescue > everything:
+        raise typer.BadParameter("--save, --force and --rescue each go with --all, and not with each other")
+    if rescue:
+        refuse_remote(context)
+        wake_all.rescue(config, as_json)
+        return
+    if save:
+        wake_all.wake_or_save(client(), as_json)
+        return
 
     def wake_one(vm: str) -> None:
         began = time.monotonic()
@@ -68,7 +88,7 @@ def wake(
         else:
             say(f"{vm} is {status.state} ({duration(time.monotonic() - began)}).")
 
-    names = vms or [each.name for each in client().statuses() if each.state in ("parking", "parked", "waking")]
+    names = vms or wake_all.parked_names(client(), force)
     if not names and not as_json:
         say("No VM is parked.")
     _for_each(names, wake_one, as_json)
@@ -96,10 +116,6 @@ def _run(command: Sequence[str]) -> int:
     finally:
         signal.signal(signal.SIGINT, interrupt)
         signal.signal(signal.SIGTERM, terminate)
-
-
-def _show_progress(progress: Progress) -> None:
-    note(f"{progress.vm}: {progress.message}")
 
 
 def _for_each(vms: Sequence[str], action: Callable[[str], None], as_json: bool) -> None:

@@ -8,14 +8,23 @@ from typing import Annotated
 import typer
 
 from seamless.cli.context import Json, OptionalVm, Vm, client
+from seamless.cli.fleet import show_fleet
 from seamless.cli.output import print_json, print_table, say
-from seamless.cli.wording import duration, gateway_lines, moment, total_saved, vm_table, wake_summary
+from seamless.cli.wording import duration, gateway_lines, moment, size, total_saved, vm_table, wake_summary
 from seamless.client import VmStatus
 
 
-def status(vm: OptionalVm = None, as_json: Json = False) -> None:
+def status(
+    vm: OptionalVm = None,
+    fleet: Annotated[bool, typer.Option("--fleet", help="Show the hosts and VMs of the whole fleet.")] = False,
+    as_json: Json = False,
+) -> None:
     """Show the VMs, and the memory that parking saves."""
-    if as_json:
+    if fleet and vm is not None:
+        raise typer.BadParameter("--fleet lists all VMs; `seamless status VM` finds one on any host")
+    if fleet:
+        show_fleet(as_json)
+    elif as_json:
         print_json(client().statuses() if vm is None else client().status(vm))
     elif vm is None:
         _show_all(client().statuses())
@@ -69,6 +78,8 @@ def _show_all(statuses: list[VmStatus]) -> None:
         return
     print_table(vm_table(statuses))
     say(total_saved(statuses))
+    if shortfall_bytes := statuses[0].shortfall_bytes:
+        say(f"If all woke, the host would be {size(shortfall_bytes)} short of memory.")
 
 
 def _show_one(vm: VmStatus) -> None:

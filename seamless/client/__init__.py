@@ -8,22 +8,43 @@ with Client() as client:
 
 from seamless.client.calls import Client
 from seamless.client.links import Unreachable
-from seamless.protocol.api import Event, Explanation, Finding, GatewayStatus, Policy, Progress, VmStatus, WakeReport
+from seamless.protocol.api import (
+    Drained,
+    Event,
+    Explanation,
+    Finding,
+    FleetHost,
+    FleetStatus,
+    FleetVm,
+    GatewayStatus,
+    Move,
+    Policy,
+    Progress,
+    Unparked,
+    VmStatus,
+    WakeReport,
+)
 from seamless.protocol.errors import BadMessage, Refused, RolledBack, SeamlessError, UnknownVm
 
 __all__ = [
     "BadMessage",
     "Client",
+    "Drained",
     "Event",
     "Explanation",
     "Finding",
+    "FleetHost",
+    "FleetStatus",
+    "FleetVm",
     "GatewayStatus",
+    "Move",
     "Policy",
     "Progress",
     "Refused",
     "RolledBack",
     "SeamlessError",
     "UnknownVm",
+    "Unparked",
     "Unreachable",
     "VmStatus",
     "WakeReport",

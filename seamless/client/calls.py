@@ -7,7 +7,20 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any, Self
 
 from seamless.client.links import LocalLink, SshLink, Stream, Unreachable
-from seamless.protocol.api import API_VERSION, Event, Explanation, Finding, Policy, Progress, VmStatus
+from seamless.protocol.api import (
+    API_VERSION,
+    Drained,
+    Event,
+    Explanation,
+    Finding,
+    FleetHost,
+    FleetStatus,
+    FleetVm,
+    Policy,
+    Progress,
+    Unparked,
+    VmStatus,
+)
 from seamless.protocol.codec import from_plain
 from seamless.protocol.errors import BadMessage, Refused, RolledBack, SeamlessError, UnknownVm
 
@@ -63,6 +76,22 @@ class Client:
     def wake(self, vm: str) -> VmStatus:
         """Return when the VM serves."""
         return from_plain(VmStatus, self._call("wake", vm=vm))
+
+    def wake_or_save(self, *, progress: Callable[[Progress], None] | None = None) -> list[Unparked]:
+        """End every park on the host, saving VMs to disk as far as they do not fit in memory. Only the operator may."""
+        return list(from_plain(tuple[Unparked, ...], self._call("wake_or_save", progress)))
+
+    def fleet(self) -> FleetStatus:
+        """The fleet's live hosts, and the VMs on them that you may see."""
+        vms: list[FleetVm] = []
+        with closing(self._replies("fleet")) as replies:
+            for reply in replies:
+                vms += from_plain(tuple[FleetVm, ...], reply.get("vms", []))
+        return FleetStatus(from_plain(tuple[FleetHost, ...], reply["result"]), tuple(vms))
+
+    def drain(self, host: str, *, undo: bool = False, progress: Callable[[Progress], None] | None = None) -> Drained:
+        """Move a host's VMs to the fleet's other hosts, and have it take none until `undo`. Only the operator may."""
+        return from_plain(Drained, self._call("drain", progress, host=host, undo=undo))
 
     def why(self, vm: str) -> Explanation:
         """Why the VM is in its present state."""

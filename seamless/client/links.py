@@ -13,6 +13,8 @@ from seamless.protocol.text import printable
 if TYPE_CHECKING:
     import paramiko
 
+    from seamless.ssh import Identity
+
 _PROXY_COMMAND = "seamless api-proxy"
 _TIMEOUT_SECONDS = 15
 
@@ -62,8 +64,10 @@ class LocalLink:
 class SshLink:
     """One SSH connection, made at the first call and again if it drops, with one channel for each call."""
 
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, identity: "Identity | None" = None, silence_seconds: float | None = None) -> None:
         self._target = target
+        self._identity = identity
+        self._silence_seconds = silence_seconds  # after which a call counts as broken
         self._lock = threading.Lock()
         self._session: paramiko.SSHClient | None = None
 
@@ -72,6 +76,7 @@ class SshLink:
 
         try:
             channel = self._transport().open_session(timeout=_TIMEOUT_SECONDS)
+            channel.settimeout(self._silence_seconds)
             channel.exec_command(_PROXY_COMMAND)
         except (paramiko.SSHException, OSError, EOFError) as error:
             raise Unreachable(
@@ -109,7 +114,7 @@ class SshLink:
                 if self._session is not None:
                     self._session.close()
                 try:
-                    self._session = connect(self._target)
+                    self._session = connect(self._target, self._identity)
                 except SeamlessError as error:
                     raise Unreachable(str(error)) from error
                 transport = self._session.get_transport()

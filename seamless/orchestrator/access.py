@@ -10,8 +10,9 @@ from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, replace
 
 from seamless.orchestrator.service import Service
-from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, VmStatus
+from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, Unparked, VmStatus
 from seamless.protocol.errors import Refused, UnknownVm
+from seamless.protocol.peers import OPERATOR, Requester
 
 TENANT_POLICY_KEYS = ("idle_after", "observe_only", "max_park", "awake_hours", "ignore_sources", "strategy", "wake_for")
 
@@ -56,20 +57,28 @@ def owner_names(credentials: Credentials) -> frozenset[str]:
 class CallerView:
     """The service as one caller sees it. The API reaches the service through this class only."""
 
-    def __init__(self, service: Service, credentials: Credentials) -> None:
+    def __init__(self, service: Service, credentials: Credentials, requester: Requester | None = None) -> None:
+        """`requester` is the one for whom another host's daemon asks."""
+        if requester and not credentials.operator:
+            raise Refused("only the host's operator may ask on behalf of somebody else; a fleet's hosts log in as root")
         self._service = service
-        self._operator = credentials.operator
-        self._names = frozenset() if self._operator else owner_names(credentials)
+        self.requester = requester or (
+            OPERATOR if credentials.operator else Requester(names=tuple(sorted(owner_names(credentials))))
+        )
+        self._operator = self.requester.operator
 
     def names(self) -> list[str]:
-        return [name for name in self._service.names() if self._sees(name)]
+        return [name for name in self._service.names() if self.sees(name)]
 
     def statuses(self) -> list[VmStatus]:
         found = []
         for name in self.names():
             with suppress(UnknownVm):  # It was undefined after the listing.
                 found.append(self.status(name))
-        return found
+        if not self._operator or not (needed_bytes := sum(status.saved_bytes for status in found)):
+            return found
+        shortfall_bytes = max(0, needed_bytes - self._service.room_bytes())
+        return [replace(status, shortfall_bytes=shortfall_bytes) for status in found]
 
     def status(self, name: str) -> VmStatus:
         return self._redact(self._service.status(self._own(name)))
@@ -79,6 +88,10 @@ class CallerView:
 
     def wake(self, name: str) -> VmStatus:
         return self._redact(self._service.wake(self._own(name)))
+
+    def wake_or_save(self, progress: Callable[[Progress], None]) -> list[Unparked]:
+        self.require_operator("save VMs to disk")
+        return self._service.wake_or_save(progress)
 
     def why(self, name: str) -> Explanation:
         return self._service.why(self._own(name))
@@ -102,19 +115,22 @@ class CallerView:
             raise UnknownVm.named(name)
         with closing(self._service.events(follow)) as events:
             for event in events:
-                yield event if event and name in (None, event.vm) and self._sees(event.vm) else None
+                yield event if event and name in (None, event.vm) and self.sees(event.vm) else None
 
     def reload(self) -> None:
-        if not self._operator:
-            raise Refused("only the host's operator may reload the configuration; run it as root")
+        self.require_operator("reload the configuration")
         self._service.reload()
 
-    def _sees(self, name: str) -> bool:
+    def require_operator(self, action: str) -> None:
+        if not self._operator:
+            raise Refused(f"only the host's operator may {action}; run it as root")
+
+    def sees(self, name: str) -> bool:
         # An event of the host has no VM name, which an owners pattern such as "*" would match.
-        return self._operator or (name != "" and not self._names.isdisjoint(self._service.owners(name)))
+        return self._operator or (name != "" and self.requester.owns(self._service.owners(name)))
 
     def _own(self, name: str) -> str:
-        if not self._sees(name):
+        if not self.sees(name):
             raise UnknownVm.named(name)
         return name
 

@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from seamless.linux.waiting import wait_until
-from seamless.orchestrator.settings import DaemonSettings
-from seamless.protocol.errors import SeamlessError
+from seamless.orchestrator.settings import MIB, DaemonSettings
+from seamless.protocol.errors import Refused, SeamlessError
 
 log = logging.getLogger(__name__)
 # After this a wake goes ahead and the kernel swaps, which is better than a client that times out.
 _MOST_WAIT_FOR_ROOM_SECONDS = 20
 _MOST_YIELD_SECONDS = 2
-_FAULTING_IN_SECONDS = 3  # A woken VM's pages come back as it touches them, so its claim outlasts the wake.
+FAULTING_IN_SECONDS = 3  # A woken VM's pages come back as it touches them, so its claim outlasts the wake.
 
 
 @dataclass
-class _Promise:
+class Promise:
     size_bytes: int
     until: float = math.inf
 
@@ -39,7 +39,7 @@ class Admission:
         self._park = park
         self._changed = threading.Condition()
         self._parks = self._wakes = 0
-        self._promises: list[_Promise] = []
+        self._promises: list[Promise] = []
 
     @contextlib.contextmanager
     def parking(self, proceed: Callable[[], None]) -> Iterator[None]:
@@ -59,16 +59,34 @@ class Admission:
     def yield_to_wakes(self, interrupted: Callable[[], bool] = bool) -> None:
         wait_until(lambda: not self._wakes or interrupted(), _MOST_YIELD_SECONDS, 0.002)
 
-    def shortfall_bytes(self) -> int:
-        """What the wakes under way, and those that have only just ended, need beyond the host's room."""
+    def room_bytes(self) -> int:
+        """What is left after the reserve, arriving VMs, and the wakes under way or only just ended. May be negative."""
         with self._changed:
             self._promises = [each for each in self._promises if each.until > time.monotonic()]
             promised_bytes = sum(each.size_bytes for each in self._promises)
-        return max(0, promised_bytes + self._settings().memory_reserve_bytes - self._available_bytes())
+        return self._available_bytes() - promised_bytes - self._settings().memory_reserve_bytes
+
+    def shortfall_bytes(self) -> int:
+        return max(0, -self.room_bytes())
+
+    @contextlib.contextmanager
+    def reserving(self, needed_bytes: int) -> Iterator[Promise]:
+        """Keep room for a VM from another host, or raise `Refused`. The caller shrinks the promise as the VM comes."""
+        promise = Promise(needed_bytes)
+        with self._changed:
+            if (room_bytes := self.room_bytes()) < needed_bytes:
+                raise Refused(
+                    f"it has {max(0, room_bytes) // MIB} MiB of room, and the VM needs {needed_bytes // MIB} MiB"
+                )
+            self._promises.append(promise)
+        try:
+            yield promise
+        finally:
+            promise.until = 0
 
     @contextlib.contextmanager
     def waking(self, vm: str, needed_bytes: int) -> Iterator[None]:
-        promise = _Promise(needed_bytes)
+        promise = Promise(needed_bytes)
         with self._changed:
             self._promises.append(promise)
         try:
@@ -85,7 +103,7 @@ class Admission:
         finally:
             with self._changed:
                 self._wakes -= 1
-                promise.until = time.monotonic() + _FAULTING_IN_SECONDS
+                promise.until = time.monotonic() + FAULTING_IN_SECONDS
 
     def _make_room(self, vm: str) -> None:
         deadline = time.monotonic() + _MOST_WAIT_FOR_ROOM_SECONDS

@@ -5,15 +5,22 @@ import socket
 import threading
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from seamless.orchestrator.access import CallerView, Credentials, peer_credentials
 from seamless.orchestrator.api_connection import ClientGone, Connection, encode_line
 from seamless.orchestrator.api_request import Request, parse_request
+from seamless.orchestrator.fleet.member import Member
+from seamless.orchestrator.fleet.peer import Peer
+from seamless.orchestrator.fleet.view import FleetView
 from seamless.orchestrator.service import Service
 from seamless.protocol.errors import Refused, SeamlessError
 
 log = logging.getLogger(__name__)
+_FORWARDED_OPERATIONS = ("status", "park", "wake", "why", "policy")
+_VMS_PER_LINE = 1000
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,10 @@ _DEFAULT_LIMITS = Limits()
 
 
 class ApiServer:
-    def __init__(self, service: Service, path: Path, limits: Limits = _DEFAULT_LIMITS) -> None:
+    def __init__(
+        self, service: Service, path: Path, limits: Limits = _DEFAULT_LIMITS, fleet: Member | None = None
+    ) -> None:
+        self._fleet = fleet
         self._service = service
         self._path = path
         self._limits = limits
@@ -102,7 +112,9 @@ class ApiServer:
             try:
                 request = parse_request(connection.read_line())
                 log.debug("uid %d asks for %s", credentials.uid, request.op, extra={"vm": request.vm})
-                connection.send("result", _perform(request, CallerView(self._service, credentials), connection))
+                view = CallerView(self._service, credentials, request.requester)
+                fleet = FleetView(self._fleet, view, forwarded=request.requester is not None)
+                connection.send("result", _route(request, view, fleet, connection))
             except ClientGone:
                 raise
             except SeamlessError as error:
@@ -118,7 +130,29 @@ class ApiServer:
             self._release(peer)
 
 
-def _perform(request: Request, view: CallerView, connection: Connection) -> object:
+def _route(request: Request, view: CallerView, fleet: FleetView, connection: Connection) -> object:
+    if request.vm and request.op in _FORWARDED_OPERATIONS:
+        with fleet.peer_with(request.vm) as peer:
+            if peer:
+                return _forward(request, request.vm, peer, connection)
+    return _perform(request, view, fleet, connection)
+
+
+def _forward(request: Request, vm: str, peer: Peer, connection: Connection) -> object:
+    match request.op:
+        case "park":
+            progress = partial(connection.offer, "progress")
+            return peer.park(vm, strategy=request.strategy, dry_run=request.dry_run, progress=progress)
+        case "wake":
+            return peer.wake(vm)
+        case "why":
+            return peer.why(vm)
+        case "policy":
+            return peer.policy(vm, request.changes)
+    return peer.status(vm)
+
+
+def _perform(request: Request, view: CallerView, fleet: FleetView, connection: Connection) -> object:
     vm = request.vm or ""
     match request.op:
         case "names":
@@ -135,6 +169,17 @@ def _perform(request: Request, view: CallerView, connection: Connection) -> obje
             return view.policy(vm, request.changes)
         case "examine":
             return view.examine(vm)
+        case "wake_or_save":
+            return view.wake_or_save(partial(connection.offer, "progress"))
+        case "fleet":
+            with closing(fleet.vms()) as vms:
+                while some := list(islice(vms, _VMS_PER_LINE)):
+                    connection.send("vms", some)
+            return fleet.hosts()
+        case "drain":
+            return fleet.drain(request.host, request.undo, partial(connection.offer, "progress"))
+        case "receive" if request.arrival:
+            fleet.receive(vm, request.arrival, partial(connection.send, "held"), connection.hung_up)
         case "reload":
             view.reload()
         case "keep_awake":

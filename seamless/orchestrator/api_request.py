@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, fields
 from seamless.protocol.api import API_VERSION
 from seamless.protocol.codec import from_plain
 from seamless.protocol.errors import BadMessage
+from seamless.protocol.peers import Arrival, Requester
 
 VM_OPERATIONS = ("park", "wake", "why", "policy", "keep_awake", "examine")
-OPERATIONS = (*VM_OPERATIONS, "status", "names", "events", "reload")
+OPERATIONS = (*VM_OPERATIONS, "status", "names", "events", "reload", "wake_or_save", "fleet", "drain", "receive")
 STRATEGIES = ("swap", "ram", "disk")
 MAX_TEXT_CHARACTERS = 255
 
@@ -22,6 +23,10 @@ class Request:
     follow: bool = False
     reason: str = ""
     changes: dict[str, str | None] = field(default_factory=dict)
+    host: str = ""
+    undo: bool = False
+    requester: Requester | None = None
+    arrival: Arrival | None = None
 
 
 def parse_request(line: bytes) -> Request:
@@ -52,7 +57,11 @@ def _check(request: Request) -> None:
         raise BadMessage(f'"strategy" must be one of {", ".join(STRATEGIES)}')
     if request.dry_run and request.op != "park":
         raise BadMessage("only park has a dry run")
-    for name, text in (("vm", request.vm or ""), ("reason", request.reason)):
+    if request.op == "drain" and not request.host:
+        raise BadMessage('drain needs a "host"')
+    if request.op == "receive" and not (request.vm and request.arrival and request.arrival.memory_bytes > 0):
+        raise BadMessage('receive needs a "vm", and an "arrival" with its size')
+    for name, text in (("vm", request.vm or ""), ("reason", request.reason), ("host", request.host)):
         if len(text) > MAX_TEXT_CHARACTERS or not text.isprintable():
             raise BadMessage(f'"{name}" must be at most {MAX_TEXT_CHARACTERS} printable characters')
     for key, value in request.changes.items():

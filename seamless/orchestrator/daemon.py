@@ -15,6 +15,7 @@ from seamless.orchestrator.admission import Admission
 from seamless.orchestrator.agent_link import AgentLink
 from seamless.orchestrator.config import describe_vm, load_config
 from seamless.orchestrator.events import Events
+from seamless.orchestrator.fleet.member import Member
 from seamless.orchestrator.host import Host
 from seamless.orchestrator.idle.parker import AutoParker
 from seamless.orchestrator.idle_host import DaemonAsIdleHost
@@ -27,7 +28,8 @@ from seamless.orchestrator.settings import VmSettings
 from seamless.orchestrator.sink_news import SinkNews
 from seamless.orchestrator.sink_servers.placing import Sites
 from seamless.orchestrator.sites import LocalSite
-from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, VmStatus, WakeReport
+from seamless.orchestrator.wake_or_save import wake_or_save
+from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, Unparked, VmStatus, WakeReport
 from seamless.protocol.errors import SeamlessError
 from seamless.sink.bay import Bay
 from seamless.sink.container import Containers
@@ -81,6 +83,7 @@ class Daemon:
             self._on_woke,
             self.metrics.observe_failure,
         )
+        self.fleet = Member(self, self.config.fleet) if self.config.fleet else None
         hypervisor.watch(self._on_change)
 
     def lifecycle(self, name: str, known: bool = False) -> Lifecycle:
@@ -97,16 +100,27 @@ class Daemon:
         cycles = [lifecycle.cycle for lifecycle in list(self._lifecycles.values())]
         return [cycle.parking for cycle in cycles if cycle]
 
+    def cycle_states(self) -> dict[str, str]:
+        """Of the VMs that are parked or on their way. Asks nobody."""
+        return {name: cycle.state for name, each in list(self._lifecycles.items()) if (cycle := each.cycle)}
+
     def settings(self, name: str) -> VmSettings:
         return self.config.for_vm(name, self.host.journal.policies.get(name, {}))
 
     def _on_change(self, name: str) -> None:
         if (lifecycle := self._lifecycles.get(name)) and (cycle := lifecycle.cycle):
             cycle.parking.attention.set()
+        self._tell_fleet(name)
+
+    def _tell_fleet(self, name: str) -> None:
+        if self.fleet:
+            self.fleet.census.note_change(name)
 
     def _on_woke(self, name: str, report: WakeReport, parked_seconds: float) -> None:
         self.metrics.observe_wake(name, report)
         self.parker.note_wake(name, report, parked_seconds)
+        if self.fleet and (cycle := self._lifecycles[name].cycle):
+            self.fleet.hot_spots.note_wake(name, cycle.parking.record.awake_bytes)
 
     def names(self) -> list[str]:
         parked = {parking.vm.name for parking in self.parkings()}
@@ -138,6 +152,12 @@ class Daemon:
         self.lifecycle(name).wake("a request to wake it")
         return self.status(name)
 
+    def room_bytes(self) -> int:
+        return self.host.admission.room_bytes()
+
+    def wake_or_save(self, progress: Callable[[Progress], None]) -> list[Unparked]:
+        return wake_or_save(self, progress)
+
     def why(self, name: str) -> Explanation:
         return reports.explanation(self.lifecycle(name), self.status(name), self.parker.reason)
 
@@ -149,7 +169,14 @@ class Daemon:
             settings = self.config.for_vm(name, overrides)
             if changes:
                 self.host.journal.store_policy(name, overrides)
+                self._tell_fleet(name)
         return Policy(name, overrides, describe_vm(settings))
+
+    def replace_policy(self, name: str, overrides: Mapping[str, str]) -> None:
+        """For a VM that is about to come from another host, or has left for one."""
+        with self._lock:
+            self.host.journal.store_policy(name, overrides)
+        self._tell_fleet(name)
 
     def keep_awake(self, name: str, reason: str) -> AbstractContextManager[None]:
         return self.lifecycle(name).keep_awake(reason)

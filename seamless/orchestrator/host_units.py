@@ -10,7 +10,7 @@ DAEMON_UNIT = "seamless.service"
 WAKE_UNIT = "seamless-wake.service"
 
 _START_SECONDS = 330  # longer than the units' own limits, so that systemd's verdict is the one shown
-_STOP_SECONDS = 720
+_STOP_SECONDS = 1620
 
 
 def install_units(program: Path, config: Path | None, socket: Path, root: Path = Path("/")) -> None:

@@ -31,7 +31,7 @@ def serve(config_path: Path | None, connect: Callable[[str], Hypervisor]) -> Non
     signals = become_service("daemon", settings.state_dir, settings.run_dir)
     daemon = Daemon(config_path, connect(settings.libvirt_uri))
     _recover(daemon)
-    api = ApiServer(daemon, settings.socket)
+    api = ApiServer(daemon, settings.socket, fleet=daemon.fleet)
     api.start()
     if settings.metrics_listen:
         try:
@@ -41,6 +41,8 @@ def serve(config_path: Path | None, connect: Callable[[str], Hypervisor]) -> Non
     daemon.parker.start()
     stopping = threading.Event()
     threading.Thread(target=_sweep, args=(daemon, stopping), name="sweep", daemon=True).start()
+    if daemon.fleet:
+        daemon.fleet.start(stopping)
     systemd.notify("READY=1")
     log.info("listening on %s", settings.socket)
 

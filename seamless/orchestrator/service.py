@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, VmStatus
+from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, Unparked, VmStatus
 
 
 class Service(Protocol):
@@ -21,6 +21,12 @@ class Service(Protocol):
         """Returns when the VM is parked. A dry run returns the gateways as they would be."""
 
     def wake(self, name: str) -> VmStatus: ...
+
+    def room_bytes(self) -> int:
+        """The memory that wakes may still take. Negative if the host is short of it."""
+
+    def wake_or_save(self, progress: Callable[[Progress], None]) -> list[Unparked]:
+        """End every park. VMs that do not fit in memory are woken one at a time, and saved to disk."""
 
     def why(self, name: str) -> Explanation: ...
 

@@ -43,6 +43,7 @@ class VmStatus:
     parked_at: Optional[float] = None  # Unix time
     park_phases: dict[str, float] = field(default_factory=dict)  # seconds that each step of the last park took
     idle_after_seconds: Optional[float] = None
+    shortfall_bytes: int = 0  # what the host would lack if all its VMs woke; only in the operator's list of all VMs
 
 
 @dataclass(frozen=True)
@@ -83,3 +84,53 @@ class Finding:
     level: str  # "ok", "warning" or "problem"
     detail: str
     fix: str = ""
+
+
+@dataclass(frozen=True)
+class Unparked:
+    """What `seamless wake --all --save` did with one VM."""
+
+    name: str
+    state: str  # "running" or "saved", unless there is a problem
+    problem: str = ""
+
+
+@dataclass(frozen=True)
+class FleetHost:
+    name: str
+    address: str  # for SSH
+    memory_bytes: int = 0
+    room_bytes: int = 0  # available memory, less the reserve and what is promised; negative on a host that is short
+    takes_vms: bool = False
+    draining: bool = False
+
+
+@dataclass(frozen=True)
+class FleetVm:
+    name: str
+    host: str
+    state: str
+    memory_bytes: int = 0
+    resident_bytes: int = 0
+    saved_bytes: int = 0
+    owners: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class FleetStatus:
+    hosts: tuple[FleetHost, ...]  # none for a tenant
+    vms: tuple[FleetVm, ...]
+
+
+@dataclass(frozen=True)
+class Move:
+    name: str
+    destination: Optional[str] = None
+    problem: str = ""  # why it stayed
+
+
+@dataclass(frozen=True)
+class Drained:
+    host: str
+    draining: bool
+    moves: tuple[Move, ...] = ()

@@ -19,6 +19,14 @@ METADATA_URI = "urn:seamless:1"
 _PID_FILES = Path("/run/libvirt/qemu")
 _RUNNING = (libvirt.VIR_DOMAIN_RUNNING, libvirt.VIR_DOMAIN_BLOCKED)
 _PAUSED = (libvirt.VIR_DOMAIN_PAUSED, libvirt.VIR_DOMAIN_PMSUSPENDED)
+_MIGRATION = (
+    libvirt.VIR_MIGRATE_LIVE
+    | libvirt.VIR_MIGRATE_PEER2PEER
+    | libvirt.VIR_MIGRATE_PERSIST_DEST
+    | libvirt.VIR_MIGRATE_UNDEFINE_SOURCE
+    | libvirt.VIR_MIGRATE_AUTO_CONVERGE
+    | libvirt.VIR_MIGRATE_ABORT_ON_ERROR
+)
 
 
 class Libvirt:
@@ -100,6 +108,11 @@ class Domain:
         with self._domain("get the size of") as domain:
             return int(domain.maxMemory()) * 1024
 
+    def uuid(self) -> str:
+        with self._domain("identify") as domain:
+            domain.state()  # The handle keeps the UUID of a VM that is gone.
+            return str(domain.UUIDString())
+
     def hardware(self) -> Hardware:
         with self._domain("describe") as domain:
             return read_hardware(domain.XMLDesc(), self._pid(domain.UUIDString()))
@@ -136,6 +149,28 @@ class Domain:
     def restore_paused(self) -> None:
         with self._domain("restore") as domain:
             domain.createWithFlags(libvirt.VIR_DOMAIN_START_PAUSED)
+
+    def migrate(self, uri: str, address: str | None, timeout_seconds: float) -> None:
+        parameters = {libvirt.VIR_MIGRATE_PARAM_URI: f"tcp://{address}"} if address else {}
+        late = threading.Event()
+
+        def call_off() -> None:
+            late.set()
+            with contextlib.suppress(SeamlessError), self._domain("stop the migration of") as domain:
+                domain.abortJob()
+
+        timer = threading.Timer(timeout_seconds, call_off)
+        timer.daemon = True
+        timer.start()
+        try:
+            with self._domain("migrate") as domain:
+                domain.migrateToURI3(uri, parameters, _MIGRATION | (0 if address else libvirt.VIR_MIGRATE_TUNNELLED))
+        except SeamlessError as error:
+            if late.is_set():
+                raise SeamlessError(f"the migration of {self._name} did not end in {timeout_seconds:g} s") from error
+            raise
+        finally:
+            timer.cancel()
 
     def balloon_bytes(self) -> int:
         with self._domain("read the balloon of") as domain:

@@ -29,6 +29,8 @@ class Machine(Protocol):
 
     def memory_bytes(self) -> int: ...
 
+    def uuid(self) -> str: ...
+
     def hardware(self) -> Hardware: ...
 
     def busy_with(self) -> str:
@@ -41,6 +43,12 @@ class Machine(Protocol):
     def save(self) -> None: ...
 
     def restore_paused(self) -> None: ...
+
+    def migrate(self, uri: str, address: str | None, timeout_seconds: float) -> None:
+        """Move the running VM and its definition to the libvirtd at `uri`. After a failure it runs here as before.
+
+        Its memory goes straight to `address`, or without one inside libvirt's own connection.
+        """
 
     def balloon_bytes(self) -> int:
         """The memory that the balloon leaves to the guest."""

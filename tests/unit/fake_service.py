@@ -38,6 +38,7 @@ class FakeService:
         self.parks = []
         self.held = []
         self.reloads = 0
+        self.room = 4096 * MIB
         self.parked, self.released, self.unfollowed = threading.Event(), threading.Event(), threading.Event()
 
     @staticmethod
@@ -69,6 +70,9 @@ class FakeService:
         wakes = self.status(name).wakes + 1
         self.vms[name] = replace(self._running(name), wakes=wakes, last_wake=WakeReport("asked for", 0.08))
         return self.vms[name]
+
+    def room_bytes(self):
+        return self.room
 
     def why(self, name):
         status = self.status(name)
