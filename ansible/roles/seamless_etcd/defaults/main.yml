@@ -1,0 +1,2 @@
+---
+seamless_etcd_cluster_state: new
