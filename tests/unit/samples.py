@@ -4,8 +4,8 @@ import ipaddress
 import struct
 
 from seamless.network.frames import ACK
-from seamless.protocol.inventory import Socket
-from seamless.protocol.state import Endpoint, Identity, ProcessImage, Span
+from seamless.protocol.inventory import Firewall, Interface, Inventory, Process, Route, Socket
+from seamless.protocol.state import Endpoint, Identity, MappedFile, ProcessImage, Span
 
 VM_MAC, PEER_MAC, BROADCAST = bytes.fromhex("525400000001"), bytes.fromhex("525400000099"), b"\xff" * 6
 VM, VM6, PEER, PEER6, MONITOR = "192.0.2.10", "2001:db8::10", "192.0.2.99", "2001:db8::99", "198.51.100.7"
@@ -125,3 +125,14 @@ def process_image(**changes):
         "pages_bytes": 2 * PAGE,
     }
     return ProcessImage(**fields | changes)
+
+
+INVENTORY = Inventory(
+    (Interface("eth0", 2, "52:54:00:00:00:01", 1500, (f"{VM}/24",), (Route("::/0", PEER6, 1),), True),),
+    (listener(22), connection(22), bound(53)),
+    (Process(10, "sshd", "ssh.service", 1 << 20, (MappedFile("key", 9, "source", (PROGRAM,)),)),),
+    Firewall(True, True, ("tcp/80-90",)),
+    ("sse2",),
+    "",
+    ("backup (pid 7)",),
+)

@@ -1,8 +1,10 @@
 """Properties of the parsers. `scripts/fuzz` calls the tests over and over, so they take no fixtures."""
 
 import contextlib
+import copy
 import dataclasses
 import json
+import mmap
 import struct
 import typing
 
@@ -10,8 +12,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from seamless.network import frames
+from seamless.orchestrator.api_request import OPERATIONS, STRATEGIES, VM_OPERATIONS, parse_request
+from seamless.orchestrator.vetting import vet
 from seamless.protocol import codec, framing, guest, idle
-from seamless.protocol.errors import BadMessage
+from seamless.protocol.errors import BadMessage, Refused
 from seamless.protocol.inventory import Inventory
 from seamless.protocol.state import Delta, Snapshot, Span
 from seamless.protocol.tracer import Exported
@@ -80,13 +84,54 @@ def check_message(message, data):
         assert codec.unpack(kind, codec.pack(result)) == result
 
 
-AGENT_KINDS = (Inventory, Snapshot, guest.Greeting, guest.Memory, guest.Chunk, idle.Usage, idle.Schedule)
+AGENT_KINDS = (
+    *(Inventory, Snapshot, guest.Greeting, guest.Memory, guest.Chunk, guest.Confirmation),
+    *(idle.Usage, idle.Schedule, framing.Failure),
+)
 
 
 @quick
 @given(st.one_of(*map(values, AGENT_KINDS)), st.data())
 def test_agent_messages_round_trip_and_damaged_ones_are_sound_or_refused(message, data):
     check_message(message, data)
+
+
+@quick
+@given(misshapen(samples.INVENTORY) | mutated(st.just(codec.pack(samples.INVENTORY))))
+def test_a_damaged_inventory_is_refused_or_has_real_addresses(packed):
+    try:
+        vet(inventory := codec.unpack(Inventory, packed))
+    except (BadMessage, Refused):
+        return
+    assert all(samples.packed(each.local.address) for each in inventory.sockets)
+
+
+REQUESTS = st.fixed_dictionaries(
+    {"version": st.just(1), "op": st.sampled_from(OPERATIONS), "vm": st.just("vm1") | st.text(max_size=3)},
+    optional={
+        "strategy": st.sampled_from(STRATEGIES),
+        "dry_run": st.booleans(),
+        "follow": st.booleans(),
+        "reason": st.text(st.characters(), max_size=3),
+        "changes": st.dictionaries(st.just("idle_after") | st.text(max_size=2), st.none() | st.text(max_size=3)),
+    },
+)
+
+
+@quick
+@given(
+    REQUESTS.flatmap(misshapen).map(lambda packed: packed[4:])
+    | mutated(REQUESTS.map(lambda request: json.dumps(request).encode()))
+)
+def test_a_damaged_api_request_is_sound_or_refused(line):
+    try:
+        request = parse_request(line)
+    except BadMessage:
+        return
+    assert request.op in OPERATIONS
+    assert request.vm is not None or request.op not in VM_OPERATIONS
+    assert request.strategy in (None, *STRATEGIES)
+    assert f"{request.vm}{request.reason}{''.join(request.changes)}".isprintable()
 
 
 @quick
@@ -208,14 +253,42 @@ def test_an_image_entry_round_trips(pair):
 
 
 SOUND = samples.process_image()
+EDGES = st.sampled_from((0, samples.PROGRAM, samples.HEAP, samples.SHARED.start, 1 << 47, 1 << 63, 1 << 64))
+IMAGE_NUMBERS = st.integers(0, 2**64 - 1) | st.builds(
+    lambda edge, pages: (edge + pages * samples.PAGE) % 2**64, EDGES, st.integers(-5, 5)
+)
+
+
+@st.composite
+def doctored(draw, magic, schema, image, first=0):
+    """Still well-formed, with values changed, repeated or left out at any depth. Most damage to bytes is not."""
+    entries = list(wire.entries(magic, image))
+    found = [wire.decode(schema, entry) for entry in entries[first:]]
+    for _ in range(draw(st.integers(1, 3))):
+        holder, key = found, draw(st.integers(0, len(found) - 1))
+        while isinstance(inner := holder[key], (dict, list)) and inner and (holder is found or draw(st.integers(0, 7))):
+            holder, key = inner, draw(st.sampled_from(list(inner) if isinstance(inner, dict) else range(len(inner))))
+        if isinstance(inner, int):
+            holder[key] = draw(IMAGE_NUMBERS)
+        elif isinstance(holder, list) and draw(st.booleans()):
+            holder.append(copy.deepcopy(inner))
+        elif holder is not found:
+            del holder[key]
+    return wire.image(magic, [*map(bytes, entries[:first]), *(wire.encode(schema, each) for each in found)])
+
+
+CORES = mutated(st.just(SOUND.cores[0])) | doctored(wire.Magic.CORE, schemas.GUEST_CORE, SOUND.cores[0])
+MMS = mutated(st.just(SOUND.mm)) | doctored(wire.Magic.MM, schemas.GUEST_MM, SOUND.mm) | st.binary()
+PAGEMAPS = mutated(st.just(SOUND.pagemap)) | doctored(wire.Magic.PAGEMAP, schemas.PAGEMAP_ENTRY, SOUND.pagemap, 1)
+SHARED = values(tuple[Span, ...]) | st.builds(Span, IMAGE_NUMBERS, IMAGE_NUMBERS).map(lambda span: (span,))
 
 
 @quick
 @given(
-    st.fixed_dictionaries({"cores": mutated(st.just(SOUND.cores[0])).map(lambda core: (core,))})
-    | st.fixed_dictionaries({"mm": mutated(st.just(SOUND.mm)) | st.binary()})
-    | st.fixed_dictionaries({"pagemap": mutated(st.just(SOUND.pagemap))})
-    | st.fixed_dictionaries({"shared": values(tuple[Span, ...]), "name": st.text(st.characters())})
+    st.fixed_dictionaries({"cores": CORES.map(lambda core: (core,))})
+    | st.fixed_dictionaries({"mm": MMS})
+    | st.fixed_dictionaries({"pagemap": PAGEMAPS})
+    | st.fixed_dictionaries({"shared": SHARED, "name": st.text(st.characters())})
 )
 def test_a_damaged_image_is_rebuilt_without_privilege_or_refused(changes):
     try:
@@ -225,3 +298,11 @@ def test_a_damaged_image_is_rebuilt_without_privilege_or_refused(changes):
     core = wire.first_entry(wire.Magic.CORE, schemas.CORE, images["core-300.img"])
     assert (core["thread_core"]["creds"]["euid"], core["thread_core"]["creds"]["cap_prm"]) == (NOBODY, [0, 0])
     assert core["thread_info"]["gpregs"]["cs"] == 0x33
+    areas = wire.first_entry(wire.Magic.MM, {"vmas": schemas.GUEST_MM["vmas"]}, images["mm-300.img"])["vmas"]
+    assert all(area["start"] < area["end"] <= 1 << 47 and not area["flags"] & mmap.MAP_SHARED for area in areas)
+    _, *entries = wire.entries(wire.Magic.PAGEMAP, images["pagemap-300.img"])
+    runs = [wire.decode(schemas.PAGEMAP_ENTRY, entry) for entry in entries]
+    assert sum(run["nr_pages"] for run in runs) * samples.PAGE == SOUND.pages_bytes
+    for run in runs:
+        assert run["nr_pages"]
+        assert any(area["start"] <= run["vaddr"] < area["end"] for area in areas)
