@@ -19,6 +19,7 @@ from seamless.protocol.errors import BadMessage
 T = TypeVar("T")
 _Decoder = Callable[[Any, bytes], Any]
 _LENGTH = struct.Struct("!I")
+MOST_VALUES = 1_000_000
 
 
 def to_plain(value: Any, blob: bytearray | None = None) -> Any:
@@ -49,12 +50,19 @@ def pack(value: Any) -> bytes:
 def unpack(kind: type[T], data: bytes) -> T:
     try:
         end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+        if end > MOST_VALUES // 2 and _values_at_most(data, end) > MOST_VALUES:
+            raise BadMessage(f"a message has more than {MOST_VALUES} values")
         plain = json.loads(data[_LENGTH.size : end])
     except (struct.error, ValueError, RecursionError) as error:
         raise BadMessage(f"a message is not valid JSON: {error}") from error
     blob = data[end:]
     # Fields could otherwise name the same bytes many times over, and so fill the receiver's memory.
     return from_plain(kind, plain, typing.cast(bytes, _SingleUseBlob(blob)))
+
+
+def _values_at_most(data: bytes, end: int) -> int:
+    """Parsed, a value of three bytes can take sixty, and no other thread runs meanwhile. An object costs double."""
+    return sum(data.count(mark, _LENGTH.size, end) * cost for mark, cost in ((b",", 1), (b"[", 1), (b"{", 2)))
 
 
 class _SingleUseBlob:

@@ -66,13 +66,14 @@ class FileCache:
         return link
 
     def _make_room(self, granted: Path, size_bytes: int) -> None:
-        newest_first = sorted(granted.iterdir(), key=lambda link: -link.stat().st_mtime)
         evicted = False
-        for count, link in enumerate(newest_first, 1):
-            size_bytes += link.stat().st_size
-            if size_bytes > BYTES_PER_VM or count >= _FILES_PER_VM:
-                link.unlink()
-                evicted = True
+        with self._lock:  # Another VM's thread may be collecting, which walks these links too.
+            newest_first = sorted(granted.iterdir(), key=lambda link: -link.stat().st_mtime)
+            for count, link in enumerate(newest_first, 1):
+                size_bytes += link.stat().st_size
+                if size_bytes > BYTES_PER_VM or count >= _FILES_PER_VM:
+                    link.unlink()
+                    evicted = True
         if evicted:
             self._collect()
 

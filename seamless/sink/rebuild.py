@@ -27,7 +27,8 @@ _REGULAR, _STACK, _VSYSCALL, _VDSO, _HEAP, _FILE, _ANONYMOUS, _VVAR = 1, 2, 4, 8
 _MAP_GROWSDOWN, _MAP_NORESERVE = 0x100, 0x4000
 _USER_SPACE_END = 1 << 47
 _PAGE_PRESENT = 4
-_MOST_PAGE_RUNS = 1 << 20
+# Unknown fields are skipped one by one, so padding would cost seconds. Each of these is well above what CRIU writes.
+_THREAD_BYTES, _MAPPING_BYTES, _PAGE_RUN_BYTES, _SPARE_BYTES = 6144, 128, 48, 1 << 16
 _USER_CODE, _USER_DATA = 0x33, 0x2B  # the segments of a 64-bit process
 _X86_64 = _ALIVE = _REGULAR_FILE = 1
 _LOCK_SKIP = 2
@@ -52,6 +53,7 @@ def rebuild(process: ProcessImage, pid: int, files: Mapping[int, int], descripto
         raise BadMessage(f"it has more than {MOST_THREADS} threads, or they are described wrongly")
     if not files or not all(0 <= number < MOST_DESCRIPTORS for number in descriptors):
         raise BadMessage(f"it maps no file, or has a descriptor above {MOST_DESCRIPTORS}")
+    _check_sizes(process)
     ids = {descriptor: number for number, descriptor in enumerate({*files.values(), *descriptors.values()}, 2)}
     mm = _mm(process, {start: ids[descriptor] for start, descriptor in files.items()})
     threads = list(range(pid, pid + len(process.cores)))
@@ -82,6 +84,15 @@ def rebuild(process: ProcessImage, pid: int, files: Mapping[int, int], descripto
         images[f"core-{tid}.img"] = one(Magic.CORE, schemas.CORE, _core(core, process.name, tid == pid))
     vdso = next((Span(area["start"], area["end"]) for area in mm["vmas"] if area["status"] & _VDSO), Span(0, 0))
     return Rebuilt(images, mm["brk"], vdso)
+
+
+def _check_sizes(process: ProcessImage) -> None:
+    if len(process.mm) > MOST_MAPPINGS * _MAPPING_BYTES:
+        raise BadMessage(f"it has more than {MOST_MAPPINGS} mappings")
+    if sum(map(len, process.cores)) > _SPARE_BYTES + len(process.cores) * _THREAD_BYTES:
+        raise BadMessage("the images of its threads are too large")
+    if len(process.pagemap) > _SPARE_BYTES + process.pages_bytes // PAGE_BYTES * _PAGE_RUN_BYTES:
+        raise BadMessage("its page map does not match its pages")
 
 
 def _file(number: int, name: str) -> Message:
@@ -164,11 +175,13 @@ def _pagemap(process: ProcessImage, areas: list[Message]) -> Iterator[bytes]:
             starts.append(area["start"])
             ends.append(area["end"])
     total_bytes = position = 0
-    for entry in itertools.islice(wire.entries(Magic.PAGEMAP, process.pagemap), 1, _MOST_PAGE_RUNS):
+    for entry in itertools.islice(wire.entries(Magic.PAGEMAP, process.pagemap), 1, None):
         run = wire.decode(schemas.PAGEMAP_ENTRY, entry)
         size, within = run["nr_pages"] * PAGE_BYTES, bisect.bisect_right(starts, run["vaddr"]) - 1
         if run["vaddr"] % PAGE_BYTES or run["vaddr"] < position or within < 0 or run["vaddr"] + size > ends[within]:
             raise BadMessage("its pages lie outside its mappings")
+        if not size:
+            raise BadMessage("its page map has an empty run")
         position, total_bytes = run["vaddr"] + size, total_bytes + size
         yield wire.encode(schemas.PAGEMAP_ENTRY, {**run, "flags": _PAGE_PRESENT})
     if total_bytes != process.pages_bytes:
