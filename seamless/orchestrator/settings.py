@@ -53,7 +53,7 @@ class FleetSettings:
     key: Path | None = None
     prefix: str = "/seamless"
     migration_uri: str | None = None  # with which peers reach this host's libvirtd; without one it takes no VM
-    migration_address: str | None = None  # the host for the migration stream, if not that of the URI
+    migration_address: str | None = None  # for the migration stream; without one it goes inside libvirt's connection
     hot_spots: bool = True
 
 

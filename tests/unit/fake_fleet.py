@@ -182,7 +182,7 @@ class Host:
         return Machine(self, name)
 
     def watch(self, on_change):
-        self.on_change = on_change
+        self.on_change = lambda name: on_change(name, "state")
 
 
 def _park(lifecycle, _settings, reason, progress):

@@ -186,6 +186,15 @@ def test_a_hung_directory_is_not_on_the_path_of_a_park_or_wake(world, monkeypatc
         over.set()
 
 
+@pytest.mark.parametrize(("line", "warned"), [("hot_spots = false", False), ('prefix = "/other"', True)])
+def test_a_reload_says_what_needs_a_restart(world, monkeypatch, caplog, line, warned):
+    monkeypatch.setattr("seamless.orchestrator.daemon.configure_logging", lambda *_: None)
+    a = world.host("a")
+    a.config.write_text(a.config.read_text() + line)
+    a.client.reload()
+    assert ("under [fleet] take effect" in caplog.text) == warned
+
+
 def test_a_damaged_standing_takes_no_vm(tmp_path):
     (path := tmp_path / "fleet.json").write_text("{")
     assert Standing(path).draining

@@ -12,7 +12,7 @@ import paramiko
 import pytest
 
 from seamless.client import Client, Refused, Unreachable
-from seamless.ssh import connect
+from seamless.ssh import Identity, connect
 from tests.unit.fake_service import PATIENCE_SECONDS, FakeService, serving
 
 
@@ -117,6 +117,21 @@ def server(service, ssh_dir):
 def trust(ssh_dir, *entries):
     lines = [f"{hosts} {key.get_name()} {key.get_base64()}\n" for hosts, key in entries]
     (ssh_dir / "known_hosts").write_text("".join(lines))
+
+
+def test_a_service_uses_its_own_key_and_nothing_of_the_users(server, ssh_dir, tmp_path):
+    identity = Identity(tmp_path / "id", tmp_path / "known_hosts")
+    with pytest.raises(Refused, match="there is no SSH key"):
+        connect(server.url, identity)
+    paramiko.ECDSAKey.generate().write_private_key_file(str(identity.key))
+    with pytest.raises(Refused, match="not in known_hosts"):
+        connect(server.url, identity)
+    trust(tmp_path, (server.name, server.host_keys[0]))
+    with pytest.raises(Refused, match="authorized_keys"):
+        connect(server.url, identity)
+    server.user_key.write_private_key_file(str(identity.key))
+    connect(server.url, identity).close()
+    assert server.logins == ["alice"]
 
 
 def test_calls_share_one_login(server, service):

@@ -32,7 +32,7 @@ class Member:
     def __init__(self, daemon: "Daemon", settings: FleetSettings) -> None:
         self.name = settings.name
         self._daemon = daemon
-        self._settings = settings
+        self.settings = settings
         self._standing = Standing(daemon.config.daemon.state_dir / "fleet.json")
         self.directory = Directory(Store(settings), settings.prefix)
         self.census = Census(daemon, self.name)
@@ -74,10 +74,10 @@ class Member:
     def _record(self) -> HostRecord:
         host = FleetHost(
             self.name,
-            self._settings.address,
+            self.settings.address,
             procfs.meminfo_bytes("MemTotal"),
             self._daemon.room_bytes(),
-            takes_vms=self._settings.migration_uri is not None,
+            takes_vms=self.settings.migration_uri is not None,
             draining=self._standing.draining,
         )
         return HostRecord(host, self._standing.instance)
