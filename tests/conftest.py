@@ -1,6 +1,6 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.driving", "tests.leaks", "tests.servers", "tests.unit.world")
+pytest.register_assert_rewrite("tests.driving", "tests.leaks", "tests.servers", "tests.soak", "tests.unit.world")
 
 
 def pytest_addoption(parser):

@@ -1,10 +1,12 @@
 """Drive a VM, or its stand-in, as its users and clients would."""
 
 import contextlib
+import os
+import signal
 import socket
 import time
 
-from seamless.lab import network
+from seamless.lab import layout, network
 from seamless.lab.clients import Login, client_socket, http_get
 from seamless.linux.programs import run
 from seamless.protocol.errors import SeamlessError
@@ -20,6 +22,17 @@ def eventually(condition, seconds=30, explain=lambda: ""):
 
 def on_client(*command, timeout=60, **options):
     return run(*network.on_client(), *command, timeout=timeout, **options)
+
+
+@contextlib.contextmanager
+def supervisor_stopped():
+    """So that a service of the lab's stays dead."""
+    supervisor = int(layout.SUPERVISOR_PID.read_text())
+    os.kill(supervisor, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(supervisor, signal.SIGCONT)
 
 
 def client_counter(name):

@@ -65,6 +65,7 @@ def bring_up(
         network.plug_in(layout.CLIENT, layout.CLIENT_NETNS, bridge_kind, host=hosts[-1])
         if host_count > 1:
             fleet.join(hosts, bridge_kind)
+            fleet.start_etcd()
         for host in hosts:
             _await_service(host, "dockerd", host.run / "docker.sock")
             import_sink_image(host.docker_host, sink_archive, DaemonSettings.sink_image)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from seamless.lab import layout, network
+from seamless.lab.etcd import Etcd
 from seamless.linux.programs import run
 
 _MANAGEMENT_MTU = "1600"  # Room for a full frame in VXLAN.
@@ -64,5 +65,18 @@ def share_disk(disk: Path) -> Path:
     return socket
 
 
+def etcd() -> Etcd:
+    return Etcd(layout.STATE / "etcd", f"{layout.FABRIC_ADDRESS}:2379", network.inside(layout.FABRIC_NETNS))
+
+
+def start_etcd() -> None:
+    (server := etcd()).start()
+    if server.process:
+        (layout.RUN / "lab-etcd.pid").write_text(str(server.process.pid))
+
+
 def configuration(host: layout.Host) -> str:
-    return f'[sink_server]\nstate_dir = "{host.state}/sink-server"\n'
+    return (
+        f'[sink_server]\nstate_dir = "{host.state}/sink-server"\n[fleet]\n{etcd().toml()}'
+        f'migration_uri = "qemu+ssh://root@{host.name}/system"\nmigration_address = "{host.address}"\n'
+    )

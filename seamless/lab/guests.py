@@ -80,7 +80,7 @@ def _refresh(vm: layout.Station) -> None:
     ssh(vm.name, f"{clock} && {linger} && sh -c {shlex.quote(install_script())}", stdin=build_agent())
 
 
-def _await_boot(vm: layout.Station) -> None:
+def await_boot(vm: layout.Station) -> None:
     def booted() -> bool:
         try:
             return bool(ssh(vm.name, "systemctl is-system-running --wait; true", timeout=300))
@@ -103,7 +103,7 @@ def start_guest(
     def boot_and_save(folder: Path) -> None:
         run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", image / "disk.raw", disk)
         domain.create()
-        _await_boot(vm)
+        await_boot(vm)
         _refresh(vm)
         domain.save(str(folder / "memory"))
         shutil.copy(disk, folder / "disk.qcow2")

@@ -114,7 +114,7 @@ def bring_home(parking: Parking, group: CopyGroup, exported: tracer.Exported) ->
         try:
             parking.agent.tell(request, patience)
         except NoAnswer as error:
-            if attempts_left and parking.guest_is_there():
+            if attempts_left and parking.agent_is_there():
                 time.sleep(0.2)
                 continue
             abandon(parking, group, f"{error}; it thaws its gateways once it runs again", everything=group.live)

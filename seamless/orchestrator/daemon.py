@@ -10,7 +10,7 @@ from pathlib import Path
 
 from seamless import ssh
 from seamless.linux import procfs
-from seamless.orchestrator import reports
+from seamless.orchestrator import interference, reports
 from seamless.orchestrator.admission import Admission
 from seamless.orchestrator.agent_link import AgentLink
 from seamless.orchestrator.config import describe_vm, load_config
@@ -20,11 +20,12 @@ from seamless.orchestrator.host import Host
 from seamless.orchestrator.idle.parker import AutoParker
 from seamless.orchestrator.idle_host import DaemonAsIdleHost
 from seamless.orchestrator.journal import Journal
+from seamless.orchestrator.leftovers import Leftovers
 from seamless.orchestrator.lifecycle import Lifecycle
 from seamless.orchestrator.logs import configure_logging
 from seamless.orchestrator.metrics import Metrics
 from seamless.orchestrator.parking import Parking, Vm
-from seamless.orchestrator.settings import VmSettings
+from seamless.orchestrator.settings import FleetSettings, VmSettings
 from seamless.orchestrator.sink_news import SinkNews
 from seamless.orchestrator.sink_servers.placing import Sites
 from seamless.orchestrator.sites import LocalSite
@@ -84,6 +85,7 @@ class Daemon:
             self.metrics.observe_failure,
         )
         self.fleet = Member(self, self.config.fleet) if self.config.fleet else None
+        self.leftovers = Leftovers(self)
         hypervisor.watch(self._on_change)
 
     def lifecycle(self, name: str, known: bool = False) -> Lifecycle:
@@ -107,9 +109,13 @@ class Daemon:
     def settings(self, name: str) -> VmSettings:
         return self.config.for_vm(name, self.host.journal.policies.get(name, {}))
 
-    def _on_change(self, name: str) -> None:
+    def _on_change(self, name: str, happening: str) -> None:
         if (lifecycle := self._lifecycles.get(name)) and (cycle := lifecycle.cycle):
             cycle.parking.attention.set()
+            if cycle.state != "running":
+                interference.notice(cycle.parking, happening)
+        if happening == "start":
+            self.leftovers.suspect(name)
         self._tell_fleet(name)
 
     def _tell_fleet(self, name: str) -> None:
@@ -195,3 +201,9 @@ class Daemon:
         log.info("the configuration was read again")
         if daemon != fresh.daemon:
             log.warning("the new paths, addresses or image under [daemon] take effect at the next restart")
+        if not _same_fleet(self.fleet.settings if self.fleet else None, fresh.fleet):
+            log.warning("the changes under [fleet] take effect at the next restart")
+
+
+def _same_fleet(joined: FleetSettings | None, fresh: FleetSettings | None) -> bool:
+    return joined == (dataclasses.replace(fresh, hot_spots=joined.hot_spots) if joined and fresh else fresh)

@@ -80,6 +80,12 @@ class Lifecycle:
     def recover(self, settings: VmSettings, record: ParkRecord) -> None:
         self._begin(Parking(self._host, self.vm, settings, record), "it was parked when the daemon started", None)
 
+    def adopt(self, settings: VmSettings, find: Callable[[], ParkRecord | None]) -> None:
+        """End a park that has no record, unless a real one is under way."""
+        with self._starting:
+            if not self.cycle and (record := find()):
+                self.recover(settings, record)
+
     def wake(self, cause: str) -> None:
         with self._starting:
             cycle = self.cycle

@@ -36,7 +36,7 @@ def _ask_guest(parking: Parking) -> None:
 
 
 def _finish_in_guest(parking: Parking) -> None:
-    if parking.guest_is_there():
+    if parking.agent_is_there():
         parked_at = parking.record.parked_at
         parking.agent.tell(guest.Finish(time.time() - parked_at if parked_at else 0.0), 10)
 

@@ -69,6 +69,7 @@ class Parking:
         )
         self.pump: Pump | None = None
         self.slept = False  # the park was completed
+        self.guest_was_reset = False
         self.wanted: set[str] = set()  # the groups whose copies asked for the wake
         self.copied: list[CopyGroup] = list(record.groups)  # all that the tracer may have
         self.rehearsed: Sequence[int] = ()  # the pages that a wake touches whatever it is for
@@ -155,6 +156,10 @@ class Parking:
             return self.record.hardware.uuid in procfs.text(f"/proc/{self.record.hardware.pid}/cmdline")
         except OSError as error:
             return not isinstance(error, (FileNotFoundError, ProcessLookupError))
+
+    def agent_is_there(self) -> bool:
+        """Whether the guest that was parked is, with its originals."""
+        return not self.guest_was_reset and self.guest_is_there()
 
     def open_gate(self) -> None:
         self.pump = self.pump or Pump(self.vm.name)

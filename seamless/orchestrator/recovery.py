@@ -1,7 +1,6 @@
 """Take over what an earlier daemon left: from the journal, and from what is really there."""
 
 import contextlib
-import logging
 import socket
 
 from seamless.network.diversion import TAP_PREFIXES
@@ -12,9 +11,9 @@ from seamless.orchestrator.parking import Parking, TurnedRound
 from seamless.orchestrator.record import ParkRecord
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.inventory import Firewall
-from seamless.swap_suspend.machine import Machine
+from seamless.swap_suspend.machine import Hardware, Machine
 
-log = logging.getLogger(__name__)
+_UNRECORDED = "parked without a record"
 
 
 def resume_park(parking: Parking) -> None:
@@ -37,7 +36,8 @@ def resume_park(parking: Parking) -> None:
         except SeamlessError as error:
             parking.wake_for("failure", str(error))
     if record.state != "parked":
-        parking.wake_for("failure", f"the daemon was restarted while the VM was {record.state}")
+        restart = f"the daemon was restarted while the VM was {record.state}"
+        parking.wake_for("failure", "finding it parked with no record" if record.state == _UNRECORDED else restart)
         raise TurnedRound
     for group in record.groups:
         gate.hand_over(group.token)
@@ -47,9 +47,22 @@ def unjournalled_park(host: Host, machine: Machine) -> ParkRecord | None:
     """A record that undoes a park whose own record was lost with the journal. Its gate's taps give it away."""
     devices = {name for _, name in socket.if_nameindex() if name.startswith(TAP_PREFIXES)}
     with contextlib.suppress(SeamlessError):
+        if host.journal.damage and machine.state() == "saved" and machine.is_marked():
+            machine.restore_paused()
         if devices and machine.state() in ("running", "paused"):
             hardware = machine.hardware()
             if any(diversion.outer_name in devices for diversion in host.diversions(hardware)):
-                plan, steps = Plan((), (), (), Firewall()), ("guest", "divert", "pause")
-                return ParkRecord("lost", "ram", hardware, plan, "parked without a record", steps)
+                return _unrecorded(hardware, ("guest", "divert", "pause"))
+        return stray_park(machine)
     return None
+
+
+def stray_park(machine: Machine) -> ParkRecord | None:
+    """The same for a VM that was saved, migrated or snapshotted while it was parked, and has come back like that."""
+    if machine.state() in ("running", "paused") and machine.is_marked() and not machine.busy_with():
+        return _unrecorded(machine.hardware(), ("guest", "pause"))
+    return None
+
+
+def _unrecorded(hardware: Hardware, steps: tuple[str, ...]) -> ParkRecord:
+    return ParkRecord("lost", "ram", hardware, Plan((), (), (), Firewall()), _UNRECORDED, steps)

@@ -1,6 +1,5 @@
 """`seamless daemon`: start, recover, serve until a signal, and stop. Parked VMs stay parked across a restart."""
 
-import contextlib
 import logging
 import os
 import select
@@ -11,18 +10,15 @@ from pathlib import Path
 
 from seamless.linux import systemd
 from seamless.linux.waiting import wait_until
-from seamless.orchestrator import recovery
 from seamless.orchestrator.api import ApiServer
 from seamless.orchestrator.config import load_config
 from seamless.orchestrator.daemon import Daemon
 from seamless.orchestrator.logs import configure_logging
 from seamless.orchestrator.service_start import become_service
-from seamless.protocol import guest, tracer
 from seamless.protocol.errors import SeamlessError
 from seamless.swap_suspend.machine import Hypervisor
 
 log = logging.getLogger(__name__)
-_SWEEP_SECONDS = 30
 
 
 def serve(config_path: Path | None, connect: Callable[[str], Hypervisor]) -> None:
@@ -30,7 +26,7 @@ def serve(config_path: Path | None, connect: Callable[[str], Hypervisor]) -> Non
     configure_logging(settings.log_level, settings.log_format)
     signals = become_service("daemon", settings.state_dir, settings.run_dir)
     daemon = Daemon(config_path, connect(settings.libvirt_uri))
-    _recover(daemon)
+    daemon.leftovers.take_over()
     api = ApiServer(daemon, settings.socket, fleet=daemon.fleet)
     api.start()
     if settings.metrics_listen:
@@ -40,7 +36,7 @@ def serve(config_path: Path | None, connect: Callable[[str], Hypervisor]) -> Non
             log.error("no metrics: %s", error)
     daemon.parker.start()
     stopping = threading.Event()
-    threading.Thread(target=_sweep, args=(daemon, stopping), name="sweep", daemon=True).start()
+    daemon.leftovers.start(stopping)
     if daemon.fleet:
         daemon.fleet.start(stopping)
     systemd.notify("READY=1")
@@ -51,33 +47,6 @@ def serve(config_path: Path | None, connect: Callable[[str], Hypervisor]) -> Non
     stopping.set()
     api.close()
     _settle(daemon)
-
-
-def _recover(daemon: Daemon) -> None:
-    host = daemon.host
-    host.bay.erase_checkpoints()
-    records = dict(host.journal.parks_at_start)
-    with contextlib.suppress(SeamlessError):
-        for name in set(daemon.hypervisor.names()) - set(records):
-            if record := recovery.unjournalled_park(host, daemon.hypervisor.machine(name)):
-                records[name] = record
-    for name, record in records.items():
-        daemon.lifecycle(name, known=True).recover(daemon.settings(name), record)
-    host.bay.tracer.start()
-
-
-def _sweep(daemon: Daemon, stopping: threading.Event) -> None:
-    """Remove the sinks and copies that no park owns."""
-    host = daemon.host
-    while True:
-        with contextlib.suppress(SeamlessError):
-            sinks = set(host.bay.containers.names())  # First, as a park exists before its sink does.
-            for name in sinks - {parking.record.sink_name for parking in daemon.parkings()}:
-                host.bay.remove(name)
-            while not daemon.sink_news.orphans.empty():
-                host.bay.tracer.call(tracer.Discard(daemon.sink_news.orphans.get()), guest.Done)
-        if stopping.wait(_SWEEP_SECONDS):
-            return
 
 
 def _await_stop(daemon: Daemon, signals: int) -> None:

@@ -10,15 +10,24 @@ from pathlib import Path
 from seamless.protocol.errors import Refused
 
 
-def become_service(name: str, state_dir: Path, run_dir: Path) -> int:
-    """Returns a descriptor from which the numbers of SIGTERM, SIGINT and SIGHUP can be read."""
+def claim_folders(name: str, state_dir: Path, run_dir: Path) -> None:
+    """Until this process ends."""
     if os.geteuid():
         raise Refused(f"the {name} controls containers, cgroups and the network, which needs root")
     state_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
     run_dir.mkdir(parents=True, exist_ok=True)
-    lock_state(name, state_dir)
+    lock = os.open(state_dir / "lock", os.O_CREAT | os.O_WRONLY, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise Refused(f"another {name} is using {state_dir}; stop it first") from None
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
+def become_service(name: str, state_dir: Path, run_dir: Path) -> int:
+    """Returns a descriptor from which the numbers of SIGTERM, SIGINT and SIGHUP can be read."""
+    claim_folders(name, state_dir, run_dir)
     sys.setswitchinterval(0.001)  # A gate's thread must not wait long behind a park's.
 
     signals, wakeup = os.pipe2(os.O_CLOEXEC)
@@ -27,13 +36,3 @@ def become_service(name: str, state_dir: Path, run_dir: Path) -> int:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     return signals
-
-
-def lock_state(name: str, state_dir: Path) -> None:
-    """Until this process ends."""
-    lock = os.open(state_dir / "lock", os.O_CREAT | os.O_WRONLY, 0o600)
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(lock)
-        raise Refused(f"another {name} is using {state_dir}; stop it first") from None

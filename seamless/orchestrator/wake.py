@@ -44,7 +44,7 @@ def wake(parking: Parking) -> dict[str, float]:
                 _resume(parking)
             with phase("clock"):
                 faults.point("wake.clock")
-                if parking.guest_is_there():
+                if parking.agent_is_there():
                     parking.agent.tell(guest.SetClock(time.time_ns()), _CLOCK_SECONDS)
         ports = parking.gate.open()
         copied_ports = {socket.local.port for group in groups for socket in group.sockets}
@@ -57,10 +57,10 @@ def wake(parking: Parking) -> dict[str, float]:
             for group in sorted(groups, key=lambda group: group.token not in parking.wanted):
                 with _surviving(parking, "graft"):
                     faults.point("wake.graft")
-                if parking.guest_is_there():
+                if parking.agent_is_there():
                     copies.bring_home(parking, group, exports[group.token].result())
                 else:
-                    copies.abandon(parking, group, "the VM was stopped while it was parked", everything=True)
+                    copies.abandon(parking, group, "the VM was stopped or reset while it was parked", everything=True)
     return phases
 
 

@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import libvirt
+import libvirt_qemu
 
 from seamless.linux import procfs
 from seamless.protocol.errors import SeamlessError, UnknownVm
-from seamless.swap_suspend.domain_xml import read_hardware
+from seamless.swap_suspend.domain_xml import has_metadata, read_hardware
 from seamless.swap_suspend.machine import Hardware
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ METADATA_URI = "urn:seamless:1"
 _PID_FILES = Path("/run/libvirt/qemu")
 _RUNNING = (libvirt.VIR_DOMAIN_RUNNING, libvirt.VIR_DOMAIN_BLOCKED)
 _PAUSED = (libvirt.VIR_DOMAIN_PAUSED, libvirt.VIR_DOMAIN_PMSUSPENDED)
+_QEMU_EVENTS = {"POWERDOWN": "power button", "RESET": "reset", "MIGRATION": "migration"}
 _MIGRATION = (
     libvirt.VIR_MIGRATE_LIVE
     | libvirt.VIR_MIGRATE_PEER2PEER
@@ -36,7 +38,7 @@ class Libvirt:
         self._uri = uri
         self._lock = threading.Lock()
         self._connection: libvirt.virConnect | None = None
-        self._on_change: Callable[[str], None] = lambda _: None
+        self._on_change: Callable[[str, str], None] = lambda *_: None
         libvirt.registerErrorHandler(lambda *_: None, None)  # It would also print each error that it raises.
         libvirt.virEventRegisterDefaultImpl()
         threading.Thread(target=self._deliver_events, name="libvirt", daemon=True).start()
@@ -55,15 +57,21 @@ class Libvirt:
                     self._connection = libvirt.open(self._uri)
                     lifecycle = libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE
                     self._connection.domainEventRegisterAny(None, lifecycle, self._on_event, None)
+                    # Listening does not taint a domain, as a monitor command would.
+                    for event in _QEMU_EVENTS if self._connection.getType() == "QEMU" else ():
+                        libvirt_qemu.qemuMonitorEventRegister(self._connection, None, event, self._on_qemu_event, None)
                 connection = self._connection
             yield connection
         except libvirt.libvirtError as error:
             raise SeamlessError(f"libvirt ({self._uri}) could not {doing}: {error}") from error
 
-    def _on_event(self, _connection: object, domain: libvirt.virDomain, *_: object) -> None:
-        self._on_change(domain.name())
+    def _on_event(self, _connection: object, domain: libvirt.virDomain, event: int, *_: object) -> None:
+        self._on_change(domain.name(), "start" if event == libvirt.VIR_DOMAIN_EVENT_STARTED else "state")
 
-    def watch(self, on_change: Callable[[str], None]) -> None:
+    def _on_qemu_event(self, _connection: object, domain: libvirt.virDomain, event: str, *_: object) -> None:
+        self._on_change(domain.name(), _QEMU_EVENTS[event])
+
+    def watch(self, on_change: Callable[[str, str], None]) -> None:
         self._on_change = on_change
 
     def names(self) -> list[str]:
@@ -73,6 +81,10 @@ class Libvirt:
     def running(self) -> list[str]:
         with self.connection("list the VMs") as connection:
             return [domain.name() for domain in connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_RUNNING)]
+
+    def paused(self) -> list[str]:
+        with self.connection("list the VMs") as connection:
+            return [domain.name() for domain in connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_PAUSED)]
 
     def machine(self, name: str) -> "Domain":
         return Domain(self, name)
@@ -171,6 +183,17 @@ class Domain:
             raise
         finally:
             timer.cancel()
+
+    def call_off_migration(self) -> bool:
+        with self._domain("stop the migration of") as domain:
+            if leaving := domain.jobStats().get("operation") == libvirt.VIR_DOMAIN_JOB_OPERATION_MIGRATION_OUT:
+                domain.abortJob()
+            return bool(leaving)
+
+    def is_marked(self) -> bool:
+        with self._domain("describe") as domain:
+            saved = not domain.isActive() and domain.hasManagedSaveImage()
+            return has_metadata(domain.managedSaveGetXMLDesc() if saved else domain.XMLDesc(), METADATA_URI, "parked")
 
     def balloon_bytes(self) -> int:
         with self._domain("read the balloon of") as domain:

@@ -21,6 +21,10 @@ def _attribute(element: ElementTree.Element, path: str, name: str) -> str:
     return found.get(name, "") if found is not None else ""
 
 
+def has_metadata(xml: str, namespace: str, element: str) -> bool:
+    return ElementTree.fromstring(xml).find(f"metadata/{{{namespace}}}{element}") is not None
+
+
 def read_hardware(xml: str, pid: int) -> Hardware:
     domain = ElementTree.fromstring(xml)
     nics, network_obstacle = [], ""

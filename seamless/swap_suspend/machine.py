@@ -58,14 +58,22 @@ class Machine(Protocol):
     def mark(self, parked: bool) -> None:
         """Tell other tools that the pause is a park."""
 
+    def is_marked(self) -> bool:
+        """The mark goes with the VM into a saved state, a snapshot or a migration."""
+
+    def call_off_migration(self) -> bool:
+        """False if none to another host is under way."""
+
 
 class Hypervisor(Protocol):
     def names(self) -> list[str]: ...
 
     def running(self) -> list[str]: ...
 
+    def paused(self) -> list[str]: ...
+
     def machine(self, name: str) -> Machine:
         """If there is no such VM, the machine's methods raise `UnknownVm`."""
 
-    def watch(self, on_change: Callable[[str], None]) -> None:
-        """Call back, with its name, when a VM's state may have changed."""
+    def watch(self, on_change: Callable[[str, str], None]) -> None:
+        """Call back with a VM's name, and "start", "power button", "reset", "migration" or, for the rest, "state"."""

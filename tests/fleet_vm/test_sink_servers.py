@@ -9,37 +9,18 @@ import time
 import docker
 import pytest
 
-from seamless.lab import layout, network
+from seamless.lab import layout
 from seamless.lab.clients import client_bytes_received
 from seamless.linux.programs import run
 from tests.driving import ask, eventually, on_client
+from tests.fleet_vm.hosts import HOST1, HOST2, cut_off
+from tests.nftables import dropping
 from tests.vm.real_vm import PATIENT, RealVm
-
-HOST1, HOST2, HOST3 = layout.HOSTS[:3]
 
 
 def sinks(host):
     with docker.APIClient(host.docker_host, version="auto") as api:
         return api.containers(all=True)
-
-
-@contextlib.contextmanager
-def cut_off(host):
-    run("ip", "-n", layout.FABRIC_NETNS, "link", "set", host.name, "down")
-    try:
-        yield
-    finally:
-        run("ip", "-n", layout.FABRIC_NETNS, "link", "set", host.name, "up")
-
-
-@contextlib.contextmanager
-def dropping(host, match):
-    nft = (*network.inside(host.netns), "nft")
-    run(*nft, f"table ip test {{ chain in {{ type filter hook prerouting priority -450; {match} drop; }}; }}")
-    try:
-        yield
-    finally:
-        run(*nft, "delete table ip test")
 
 
 @contextlib.contextmanager
@@ -125,7 +106,7 @@ def test_when_only_the_tunnel_is_cut_nothing_is_lost(store, vm):
     link = vm.connect(7000)
     park_on_host2(vm)
     assert ask(link, "set colour green") == "stored"
-    with dropping(HOST2, "udp dport 14789"):
+    with dropping(HOST2.netns, "udp dport 14789"):
         assert vm.woke() == "the link to its sink server host2 was lost"
         assert ask(link, "get colour") == "green"
         vm.park()

@@ -50,6 +50,9 @@ class Namespace:
     def mark(self, parked):
         """A namespace has no metadata."""
 
+    def is_marked(self):
+        return False
+
 
 class Namespaces:
     def names(self):
@@ -57,6 +60,9 @@ class Namespaces:
 
     def running(self):
         return [name for name in self.names() if Namespace(name).state() == "running"]
+
+    def paused(self):
+        return sorted(set(self.names()) - set(self.running()))
 
     def machine(self, name):
         return Namespace(name)

@@ -1,13 +1,19 @@
-"""The fault points that a park with the `ram` strategy, and its wake, pass."""
+"""The fault points that a park, and its wake, pass."""
 
 from seamless.orchestrator.park import STEPS
 
-_STEPS = [step for step in STEPS if "ram" in step.strategies]
-PARK_POINTS = [
-    *(f"park.{step.name}.{when}" for step in _STEPS for when in ("before", "after")),
-    *("park.checkpoint", "park.restore", "park.hand-over", "park.handed-over"),
-]
-WAKE_POINTS = [
-    *("wake.export", "wake.resume", "wake.clock", "wake.graft", "wake.grafted"),
-    *(f"undo.{step.name}" for step in _STEPS if step.undo),
-]
+
+def park_points(strategy):
+    steps = [step for step in STEPS if strategy in step.strategies]
+    return [
+        *(f"park.{step.name}.{when}" for step in steps for when in ("before", "after")),
+        *("park.checkpoint", "park.restore", "park.hand-over", "park.handed-over"),
+    ]
+
+
+def wake_points(strategy):
+    undos = (f"undo.{step.name}" for step in STEPS if strategy in step.strategies and step.undo)
+    return ["wake.export", "wake.resume", "wake.clock", "wake.graft", "wake.grafted", *undos]
+
+
+PARK_POINTS, WAKE_POINTS = park_points("ram"), wake_points("ram")

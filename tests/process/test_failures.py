@@ -5,17 +5,16 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import docker
 import pytest
 
 from seamless.client import Refused, RolledBack, SeamlessError, UnknownVm
 from seamless.lab import layout
-from seamless.linux import procfs
 from seamless.linux.programs import run
-from tests.driving import ask, eventually
+from tests.driving import ask, eventually, supervisor_stopped
 from tests.leaks import assert_nothing_left, leftovers
 from tests.process.points import PARK_POINTS, WAKE_POINTS
 from tests.process.traffic import NumberedTraffic
+from tests.victims import sink_pid, tracer_pid
 
 OFTEN = ("-oServerAliveInterval=1", "-oServerAliveCountMax=15")
 
@@ -58,23 +57,7 @@ def test_a_vm_stays_parked_across_a_restart_of_the_daemon(host, vm, ending):
     vm.woke()
 
 
-def _tracer():
-    return next(pid for pid in procfs.pids() if _is_tracer(pid))
-
-
-def _is_tracer(pid):
-    with contextlib.suppress(OSError):
-        ours = os.readlink(f"/proc/{pid}/ns/net") == f"net:[{layout.netns_path(layout.HOST_NETNS).stat().st_ino}]"
-        return ours and "process-tier/tracer.sock" in procfs.text(f"/proc/{pid}/cmdline")
-
-
-def _sink():
-    with docker.APIClient(layout.DOCKER_HOST, version="auto") as api:
-        (container,) = api.containers()
-        return api.inspect_container(container)["State"]["Pid"]
-
-
-@pytest.mark.parametrize("victim", [_tracer, _sink])
+@pytest.mark.parametrize("victim", [tracer_pid, sink_pid])
 def test_when_the_copies_die_only_connections_that_moved_are_reset(vm, victim):
     vm.start_gateway("store.py", "epoll")
     moved, still = vm.connect(7000), vm.connect(7000)
@@ -94,14 +77,10 @@ def test_when_dockerd_dies_the_vm_wakes_with_its_connections(vm):
     link = vm.connect(7000)
     vm.park()
     assert ask(link, "set colour grey") == "stored"
-    supervisor = int(layout.SUPERVISOR_PID.read_text())
-    os.kill(supervisor, signal.SIGSTOP)  # It would start dockerd again at once.
-    try:
+    with supervisor_stopped():
         os.kill(layout.service_pid("dockerd"), signal.SIGKILL)
         assert vm.woke() == "dockerd ended"
         assert ask(link, "get colour") == "grey"
-    finally:
-        os.kill(supervisor, signal.SIGCONT)
     eventually(lambda: vm.api.examine(vm.name)[0].level == "ok", 60)
 
 
@@ -169,6 +148,49 @@ def test_a_damaged_journal_wakes_the_vm(host, vm):
     eventually(lambda: not vm.is_paused())
     assert vm.get().startswith("HTTP/1.1 200 OK")
     assert "the journal was damaged" in host.log.read_text()
+
+
+def test_what_a_forgotten_park_of_a_vanished_vm_left_is_removed(host, vm, bridge_kind):
+    vm.start_gateway("store.py", "epoll")
+    vm.connect(7000)
+    vm.park()
+    host.kill()
+    for path in host.journal.parent.glob("journal.db*"):
+        path.unlink()
+    (vm.folder / "facts.json").rename(vm.folder / "hidden.json")
+    try:
+        assert leftovers(bridge_kind)
+        host.start()
+        if bridge_kind == "ovs":  # A VM that has really gone takes its port's settings with it.
+            run(*layout.on_host(), "ovs-ofctl", "mod-port", layout.BRIDGE, vm.port, "forward")
+        assert_nothing_left(bridge_kind)
+    finally:
+        (vm.folder / "hidden.json").rename(vm.folder / "facts.json")
+    (vm.freezer / "cgroup.freeze").write_text("0")
+    vm.park()
+
+
+def test_a_full_disk_refuses_a_park_and_never_a_wake(host, vm):
+    vm.start_gateway("store.py", "epoll")
+    link, state = vm.connect(7000), host.journal.parent
+    host.stop()
+    run(*layout.on_host(), "mount", "-t", "tmpfs", "-o", "size=64M", "small", state)
+    try:
+        host.start()
+        vm.park()
+        assert ask(link, "set colour red") == "stored"
+        run(*layout.on_host(), "sh", "-c", f"! cat /dev/zero > {state}/filler")
+        assert (ask(link, "open"), ask(link, "get colour")) == ("True", "red")
+        with pytest.raises(RolledBack, match="check the room on its disk"):
+            vm.park()
+        assert ask(link, "get colour") == "red"
+        run(*layout.on_host(), "rm", state / "filler")
+        vm.park()
+        vm.wake()
+        eventually(lambda: not vm.frozen_cgroups())
+    finally:
+        host.stop()
+        run(*layout.on_host(), "umount", "--lazy", state)
 
 
 def test_input_on_another_descriptor_turns_the_park_round(host, vm):

@@ -312,3 +312,19 @@ def test_the_operators_filters_stay_and_keep_their_effect(vm, bridge_kind):
     vm.stays_parked()
     assert ask(vm.connect(7000), "ping") == "pong"
     eventually(lambda: run(*layout.on_host(), "sh", "-c", show) == before)
+
+
+@pytest.mark.open_vswitch
+def test_a_parked_guest_cannot_claim_another_vms_address_past_the_hosts_filter(make_vm):
+    honest, liar = make_vm(), make_vm()
+    honest.start_gateway("store.py", "epoll")
+    liar.run(f"ip address add {honest.station.ipv4}/24 dev eth0")
+    spoofed = f"arp,dl_src={liar.station.mac},arp_spa={honest.station.ipv4}"
+    run(*layout.on_host(), "ovs-ofctl", "add-flow", layout.BRIDGE, f"priority=7,{spoofed},actions=drop")
+    liar.opened.callback(run, *layout.on_host(), "ovs-ofctl", "del-flows", layout.BRIDGE, spoofed)
+    liar.park()
+    for _ in range(5):
+        on_client("ip", "neighbour", "flush", "all")
+        assert ask(honest.connect(7000), "ping") == "pong"
+    liar.stays_parked()
+    assert "n_packets=0" not in run(*layout.on_host(), "ovs-ofctl", "dump-flows", layout.BRIDGE, spoofed)

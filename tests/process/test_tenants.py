@@ -1,41 +1,18 @@
 """Real users, with no root, at the real daemon's socket."""
 
+import functools
 import json
-import os
-import sys
 
 import pytest
 
-from seamless.cli.main import main
 from seamless.lab import layout
 from seamless.linux.programs import run
-
-OWNER, STRANGER = 65534, 1  # nobody and daemon, which every Debian has
+from tests.users import OWNER, STRANGER, run_as
 
 
 @pytest.fixture
-def as_user(host, tmp_path):
-    def command(uid, *arguments):
-        """The exit status and the output of `seamless`. It forks, as the checkout may be closed to other users."""
-        output = tmp_path / "output"
-        with output.open("w") as file:
-            if not (child := os.fork()):
-                status = 70
-                try:
-                    sys.stdout = sys.stderr = file
-                    os.environ["SEAMLESS_SOCKET"] = str(host.socket)
-                    os.setgroups([])
-                    os.setresgid(uid, uid, uid)
-                    os.setresuid(uid, uid, uid)
-                    main(list(arguments))
-                except SystemExit as ended:
-                    status = ended.code or 0
-                finally:
-                    file.flush()
-                    os._exit(status)
-        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), output.read_text()
-
-    return command
+def as_user(host):
+    return functools.partial(run_as, host.socket)
 
 
 def test_an_owner_controls_their_vm_and_a_stranger_cannot_learn_of_it(vm, as_user):

@@ -11,7 +11,7 @@ from seamless.lab import guests, layout
 from seamless.lab.bring_up import bring_up
 from seamless.lab.take_down import take_down
 from seamless.linux import cgroups
-from seamless.linux.programs import run
+from seamless.linux.programs import ProgramFailed, run
 from tests.driving import DrivenVm, eventually
 from tests.leaks import assert_nothing_left
 
@@ -44,12 +44,25 @@ def checked(vm, bridge_kind):
     assert "Traceback" not in logged
 
 
-def virsh(*arguments):
-    return run("virsh", "--connect", layout.LIBVIRT_URI, *arguments, timeout=120).strip()
+@contextlib.contextmanager
+def short_of_memory(host=layout.HOSTS[0]):
+    """The hosts share the machine's memory, so one is made full by a reserve that is larger than all of it."""
+    settings = host.config.read_text()
+    host.config.write_text(settings.replace("[daemon]", '[daemon]\nmemory_reserve = "100000 GiB"'))
+    try:
+        Client(socket=host.socket).reload()
+        yield
+    finally:
+        host.config.write_text(settings)
+        Client(socket=host.socket).reload()
 
 
-def seamless(*arguments, program=(sys.executable, "-m", "seamless"), **options):
-    environment = {**os.environ, **layout.environment()}
+def virsh(*arguments, host=layout.HOSTS[0]):
+    return run("virsh", "--connect", host.libvirt_uri, *arguments, timeout=120).strip()
+
+
+def seamless(*arguments, program=(sys.executable, "-m", "seamless"), host=layout.HOSTS[0], **options):
+    environment = {**os.environ, **layout.environment(host)}
     return subprocess.run([*program, *arguments], env=environment, capture_output=True, text=True, **options)
 
 
@@ -76,5 +89,12 @@ class RealVm(DrivenVm):
     def await_state(self, state, seconds=180):
         eventually(lambda: self.status().state == state, seconds, lambda: self.api.why(self.name))
 
+    def libvirt_answers(self):
+        with contextlib.suppress(ProgramFailed):
+            return virsh("domstate", self.name)
+
+    def qemu(self):
+        return int((layout.RUN / f"libvirt/qemu/{self.name}.pid").read_text())
+
     def cgroup(self):
-        return cgroups.memory_cgroup(int((layout.RUN / f"libvirt/qemu/{self.name}.pid").read_text()))
+        return cgroups.memory_cgroup(self.qemu())

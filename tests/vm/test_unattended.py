@@ -1,18 +1,13 @@
-"""Automatic parking on a real guest, taking a guest on, and other tools' interference."""
+"""Automatic parking on a real guest, and taking a guest on."""
 
-import contextlib
 import json
-import os
-import signal
 import sys
 import time
 
 import pytest
 
-from seamless.client import SeamlessError
-from seamless.lab import guests, images, layout, network
+from seamless.lab import layout, network
 from seamless.linux.programs import run
-from seamless.sink.image import SUITE
 from tests.driving import eventually
 from tests.vm.real_vm import PATIENT, seamless, virsh
 
@@ -100,40 +95,3 @@ def test_a_guest_without_the_agent_is_taken_on_with_the_documented_commands(vm, 
     login = vm.login(*PATIENT)
     vm.park()
     assert login.run("echo taken on") == "taken on"
-
-
-def test_virsh_resume_wakes_the_vm_properly(vm):
-    login = vm.login(*PATIENT)
-    vm.park()
-    vm.stays_parked(3)
-    virsh("resume", vm.name)
-    assert vm.woke() == "somebody else resumed it"
-    assert login.run("echo fine") == "fine"
-
-
-@pytest.mark.parametrize("service", ["libvirtd", "daemon"])
-def test_a_parked_vm_survives_a_killed_service(vm, service):
-    login = vm.login(*PATIENT)
-    vm.park()
-    os.kill(layout.service_pid(service), signal.SIGKILL)
-    time.sleep(1)
-
-    def is_back():
-        with contextlib.suppress(SeamlessError):
-            return vm.is_paused() and vm.status()
-
-    eventually(is_back)
-    vm.stays_parked(3)
-    assert login.run("echo fine") == "fine"
-
-
-def test_virsh_destroy_of_a_parked_vm_resets_its_connections_and_leaves_nothing(vm, bridge_kind):
-    login = vm.login(*PATIENT)
-    vm.park()
-    vm.stays_parked(3)
-    virsh("destroy", vm.name)
-    vm.await_state("stopped")
-    assert login.process.wait(30) == 255
-    assert vm.events("connections_lost")
-    assert "it is stopped; start it with `virsh start`" in seamless("park", vm.name).stderr
-    guests.start_guest(vm.station, images.guest_image((), SUITE, print), 1024, bridge_kind, print)

@@ -1,0 +1,36 @@
+"""The soak, with a namespace standing in for the VM."""
+
+import os
+
+import pytest
+
+from seamless.linux.programs import run
+from tests.driving import eventually
+from tests.process.host import FAULTS
+from tests.soak import Rig, Soak
+from tests.victims import tracer_pid
+
+AGENT_USAGE = (
+    "cd /proc/$(cat /run/agent.pid); awk '/RssAnon|VmSwap/ {n += $2} END {print n * 1024}' status; ls fd | wc -l"
+)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(0)
+def test_soak(host, vm, bridge_kind):
+    def revive_daemon():
+        host.process.wait(10)
+        host.start()
+
+    def kill_agent():
+        vm.api.park(vm.name)
+        agent = (vm.root / "run/agent.pid").read_text()
+        run("nsenter", f"--target={vm.pid}", "--pid", "sh", "-c", f"kill -9 {agent}")
+
+    def agent_usage():
+        return tuple(map(int, vm.run(AGENT_USAGE).split()))
+
+    vm.start_sshd()
+    vm.start_gateway("store.py", "epoll", "udp")
+    rig = Rig(FAULTS, lambda: host.process.pid, lambda: eventually(tracer_pid), revive_daemon, kill_agent, agent_usage)
+    Soak(vm, rig, "ram", bridge_kind, 0.1).run(int(os.environ.get("SEAMLESS_SOAK_CYCLES", 1000)))

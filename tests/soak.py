@@ -1,0 +1,142 @@
+"""Park and wake again and again, with random faults, under connections that check their own data.
+
+Our services are killed in the first half only, so that the second shows whether they leak.
+"""
+
+import collections
+import contextlib
+import os
+import random
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from seamless.client import SeamlessError
+from seamless.linux import procfs
+from tests.driving import ask, eventually
+from tests.leaks import assert_nothing_left
+from tests.process.points import park_points, wake_points
+from tests.process.traffic import NumberedTraffic
+from tests.victims import sink_pid
+
+MOST_GROWTH = 0.05  # of a service's memory
+MOST_NEW_DESCRIPTORS = 3  # A request may be under way at the moment of counting.
+
+
+@dataclass(frozen=True)
+class Rig:
+    faults: Path
+    daemon: Callable[[], int]
+    tracer: Callable[[], int]
+    revive_daemon: Callable[[], None]
+    kill_agent: Callable[[], None]
+    agent_usage: Callable[[], tuple[int, int]]
+
+
+def usage(pid):
+    """Bytes of its own memory, in RAM or swap, and open descriptors."""
+    status = procfs.fields(f"/proc/{pid}/status")
+    return sum(procfs.size_bytes(status[name]) for name in ("RssAnon", "VmSwap")), len(os.listdir(f"/proc/{pid}/fd"))
+
+
+class Soak:
+    def __init__(self, vm, rig, strategy, bridge_kind, mean_gap_seconds):
+        self.vm, self.rig, self.strategy, self.bridge_kind = vm, rig, strategy, bridge_kind
+        self.seed = int(os.environ.get("SEAMLESS_SOAK_SEED", random.randrange(10**6)))
+        self.chance, self.counts = random.Random(self.seed), collections.Counter()
+        self.points = [*park_points(strategy), *wake_points(strategy)]
+        self.traffic = NumberedTraffic(vm, self.seed, mean_gap_seconds)
+        self.keeper = vm.connect(7000)
+        self.keeper.settimeout(150)
+        self.login = vm.login()  # With no keep-alives it is silent in the sink, so it must survive every fault.
+        self.shell = self.login.run("KEPT=yes; echo $$ $KEPT")
+        self.digest = ask(self.keeper, "grow 2")
+
+    def run(self, cycles):
+        print(f"SEAMLESS_SOAK_SEED={self.seed}")
+        started, readings = time.monotonic(), []
+        for cycle in range(1, cycles + 1):
+            kills = [self.kill_daemon, self.kill_daemon, self.lose_copies, self.kill_agent] * (cycle <= cycles // 2)
+            trouble = self.chance.choice([*[self.go_round] * 4, *[self.fail, self.delay] * 3, *kills])
+            print(cycle, trouble.__name__, flush=True)
+            self.counts[trouble.__name__] += 1
+            trouble()
+            self.settle()
+            if cycle % 10 == 0:
+                assert (ask(self.keeper, "digest"), self.login.run("echo $$ $KEPT")) == (self.digest, self.shell)
+            if cycle in (cycles * 6 // 10, cycles):
+                readings.append(self.measure())
+        messages = self.traffic.check(datagrams_may_be_lost=True)
+        assert len(self.vm.events("connections_lost")) <= self.counts["lose_copies"]
+        print(f"{cycles} cycles in {time.monotonic() - started:.0f} s: {dict(self.counts)}")
+        print(f"{messages} messages; datagrams sent and answered: {self.traffic.datagrams()}")
+        print(f"bytes and descriptors at 60% and at the end: {readings}")
+        for name, (size, descriptors) in readings[0].items():
+            assert readings[1][name][0] <= size * (1 + MOST_GROWTH), name
+            assert readings[1][name][1] <= descriptors + MOST_NEW_DESCRIPTORS, name
+
+    def measure(self):
+        return {"daemon": usage(self.rig.daemon()), "tracer": usage(self.rig.tracer()), "agent": self.rig.agent_usage()}
+
+    def settle(self):
+        self.vm.wake()
+        assert not self.vm.is_paused()
+        assert_nothing_left(self.bridge_kind)
+
+    def go_round(self):
+        with contextlib.suppress(SeamlessError):
+            self.vm.api.park(self.vm.name, strategy=self.strategy)
+            self.counts["parked"] += 1
+            time.sleep(self.chance.uniform(0, 0.3))
+        with contextlib.suppress(SeamlessError):
+            self.vm.api.wake(self.vm.name)
+
+    def _with_fault(self, point, action):
+        print(" ", point, action, flush=True)
+        (draft := self.rig.faults.with_name("draft")).write_text(str(action))
+        draft.rename(armed := self.rig.faults / point)
+        self.go_round()
+        deadline = time.monotonic() + 3  # An undo comes after the wake, and a park that turned round skips points.
+        while armed.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        try:
+            armed.unlink()
+        except FileNotFoundError:
+            self.counts["faults fired"] += 1
+            return True
+        return False
+
+    def fail(self):
+        # A failed export is the loss of the copies, which `lose_copies` checks.
+        self._with_fault(self.chance.choice([each for each in self.points if each != "wake.export"]), "fail")
+
+    def delay(self):
+        self._with_fault(self.chance.choice(self.points), round(self.chance.uniform(0.05, 0.5), 2))
+
+    def kill_daemon(self):
+        daemon = self.rig.daemon()
+        if self._with_fault(self.chance.choice(self.points), "kill"):
+            self.rig.revive_daemon()
+            eventually(lambda: self.rig.daemon() != daemon and self.vm.answers(), 60)
+
+    def kill_agent(self):
+        self.rig.kill_agent()
+
+    def lose_copies(self):
+        """Only the connection that spoke to its copy may be lost, and it must be reset."""
+        with self.traffic.silent():
+            moved = self.vm.connect(7000)
+            assert ask(moved, "set colour white") == "stored"
+            time.sleep(0.3)  # for the last acknowledgements
+            self.vm.park(strategy=self.strategy)
+            assert ask(moved, "set colour black") == "stored"
+            self.vm.stays_parked()
+            os.kill(self.chance.choice([self.rig.tracer, sink_pid])(), signal.SIGKILL)
+            self.vm.woke()
+            with moved, pytest.raises(ConnectionResetError):
+                moved.recv(1)
+            assert ask(self.keeper, "get colour") == "white"

@@ -1,0 +1,139 @@
+"""What other tools, and the loss of our own services, do to a parked VM."""
+
+import os
+import re
+import signal
+import sys
+import time
+
+import pytest
+
+from seamless.lab import guests, images, layout
+from seamless.linux import procfs
+from seamless.sink.image import SUITE
+from tests.driving import ask, eventually, supervisor_stopped
+from tests.leaks import assert_nothing_left
+from tests.vm.real_vm import PATIENT, seamless, short_of_memory, virsh
+
+BOOT = "cat /proc/sys/kernel/random/boot_id"
+
+
+def test_virsh_resume_wakes_the_vm_properly(vm):
+    login = vm.login(*PATIENT)
+    vm.park()
+    vm.stays_parked(3)
+    virsh("resume", vm.name)
+    assert vm.woke() == "somebody else resumed it"
+    assert login.run("echo fine") == "fine"
+
+
+@pytest.mark.parametrize("service", ["libvirtd", "daemon"])
+def test_a_parked_vm_survives_a_killed_service(vm, service):
+    login = vm.login(*PATIENT)
+    vm.park()
+    os.kill(layout.service_pid(service), signal.SIGKILL)
+    time.sleep(1)
+    eventually(vm.answers)
+    eventually(vm.libvirt_answers)
+    vm.stays_parked(3)
+    assert login.run("echo fine") == "fine"
+
+
+def test_the_rescue_wakes_a_vm_with_no_daemon(vm, bridge_kind):
+    login = vm.login(*PATIENT)
+    vm.park()
+    vm.stays_parked(3)
+    on_host = (*layout.on_host(), sys.executable, "-m", "seamless")
+    assert "another daemon is using" in seamless("wake", "--all", "--rescue", program=on_host).stderr
+    with supervisor_stopped():
+        os.kill(layout.service_pid("daemon"), signal.SIGKILL)
+        assert "--rescue" in seamless("wake", "--all").stderr
+        rescued = seamless("wake", "--all", "--rescue", program=on_host)
+        assert (rescued.returncode, "vm1 is running" in rescued.stdout) == (0, True), rescued.stderr
+        assert login.run("echo fine") == "fine"
+        assert_nothing_left(bridge_kind)
+    eventually(vm.answers)
+
+
+def test_wake_all_refuses_what_does_not_fit_or_saves_it(vm):
+    login = vm.login(*PATIENT)
+    vm.park()
+    with short_of_memory():
+        assert "short" in seamless("status").stdout
+        refusal = seamless("wake", "--all")
+        assert (refusal.returncode, "short of memory" in refusal.stderr) == (1, True)
+        vm.stays_parked()
+        saved = seamless("wake", "--all", "--save")
+        assert (saved.returncode, virsh("domstate", vm.name)) == (0, "shut off"), saved.stderr
+    virsh("start", vm.name)
+    assert login.run("echo fine") == "fine"
+
+
+def test_a_vm_that_was_saved_while_parked_runs_again_when_it_is_restored(vm):
+    login = vm.login(*PATIENT)
+    vm.park(strategy="ram")
+    vm.stays_parked(3)
+    virsh("save", vm.name, saved := layout.STATE / "saved")
+    assert login.process.wait(30) == 255
+    assert vm.events("connections_lost")
+    virsh("restore", saved)
+    saved.unlink()
+    eventually(lambda: "seamless:parked" not in virsh("dumpxml", vm.name) and not vm.is_paused(), 60)
+    assert abs(int(vm.run("! find /sys/fs/cgroup -name 'seamless-[0-9]*' | grep .; date +%s")) - time.time()) < 30
+
+
+@pytest.mark.long
+def test_a_reverted_snapshot_never_receives_a_delta(vm):
+    vm.start_unit("store", "epoll", port=7000)
+    link = vm.connect(7000)
+    assert ask(link, "set colour white") == "stored"
+    vm.park(strategy="ram")
+    virsh("snapshot-create-as", vm.name, "parked")  # The originals in it wait for this very park's deltas.
+    vm.opened.callback(virsh, "snapshot-delete", vm.name, "parked")
+    assert ask(link, "set colour black") == "stored"
+    for _during_the_park_and_after_it in range(2):
+        virsh("snapshot-revert", vm.name, "parked")
+        eventually(lambda: "seamless:parked" not in virsh("dumpxml", vm.name) and not vm.is_paused(), 60)
+        assert ask(vm.connect(7000), "get colour") == "white"
+        assert vm.run("ss -Htn state established sport = :7000").count(f":{link.getsockname()[1]}") == 0
+    with pytest.raises(ConnectionResetError):
+        link.recv(1)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(("command", "cause"), [("reboot", "shut down or reboot"), ("reset", "reset it")])
+def test_virsh_reboot_and_reset_take_effect_at_once(vm, command, cause):
+    login = vm.login(*PATIENT)
+    boot = login.run(f"sync; {BOOT}")
+    vm.park()
+    vm.stays_parked(3)
+    virsh(command, vm.name)
+    assert cause in vm.woke()
+    assert login.process.wait(120) == 255
+    guests.await_boot(vm.station)
+    assert vm.run(BOOT) != boot
+    eventually(lambda: vm.api.examine(vm.name)[0].level == "ok", 120)
+
+
+def test_no_park_starts_during_a_libvirt_job(vm):
+    target = layout.STATE / "copy.qcow2"
+    virsh("blockcopy", vm.name, "vda", target, "--transient-job", "--shallow", "--bandwidth=1")
+    try:
+        assert re.search("a block job is under way", seamless("park", vm.name).stderr)
+    finally:
+        virsh("blockjob", vm.name, "vda", "--abort")
+        target.unlink()
+
+
+def test_virsh_destroy_of_a_parked_vm_resets_its_connections_and_leaves_nothing(vm, bridge_kind):
+    login = vm.login(*PATIENT)
+    vm.park()
+    vm.stays_parked(3)
+    qemu = vm.qemu()
+    virsh("destroy", vm.name)
+    vm.await_state("stopped")
+    assert (login.process.wait(30), procfs.start_time(qemu)) == (255, 0)
+    assert vm.events("connections_lost")
+    assert "it is stopped; start it with `virsh start`" in seamless("park", vm.name).stderr
+    guests.start_guest(vm.station, images.guest_image((), SUITE, print), 1024, bridge_kind, print)
