@@ -2,35 +2,21 @@
 
 from __future__ import annotations
 
-import socket
-import struct
 from collections.abc import Iterator
 
 from seamless.linux import procfs
+from seamless.linux.socket_rows import socket_rows
 from seamless.linux.sockets import TCP_ESTABLISHED, TCP_LISTEN
 from seamless.protocol.inventory import Socket
-from seamless.protocol.state import Endpoint
 
 _STATES = {TCP_ESTABLISHED: "established", TCP_LISTEN: "listening"}
 
 
-def _endpoint(field: str) -> Endpoint:
-    digits, port = field.split(":")
-    words = [int(digits[at : at + 8], 16) for at in range(0, len(digits), 8)]
-    packed = struct.pack(f"{len(words)}I", *words).removeprefix(bytes(10) + b"\xff\xff")  # IPv4 on an IPv6 socket
-    return Endpoint(socket.inet_ntop(socket.AF_INET if len(packed) == 4 else socket.AF_INET6, packed), int(port, 16))
-
-
 def _sockets(pid: int | str) -> Iterator[Socket]:
-    for table in ("tcp", "tcp6", "udp", "udp6"):
-        try:
-            rows = [line.split() for line in procfs.text(f"/proc/{pid}/net/{table}").splitlines()[1:]]
-        except OSError:  # No IPv6, or the process has ended.
-            continue
-        for row in rows:
-            local, peer = _endpoint(row[1]), _endpoint(row[2])
-            state = "bound" if table.startswith("udp") else _STATES.get(int(row[3], 16), "transient")
-            yield Socket(int(row[9]), table[:3], state, local, peer if peer.port else None)
+    for protocol in ("tcp", "udp"):
+        for row in socket_rows(pid, protocol):
+            state = "bound" if protocol == "udp" else _STATES.get(row.state, "transient")
+            yield Socket(row.inode, protocol, state, row.local, row.peer if row.peer.port else None)
 
 
 def _is_loopback(found: Socket) -> bool:
