@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from pathlib import Path
 
 from seamless.guest_agent import graft, readiness, socket_table
 from seamless.guest_agent.dump import dump, ensure_session, mapped_files
 from seamless.guest_agent.freezer import Original
 from seamless.guest_agent.groups import Connection, Group
+from seamless.guest_agent.injection import Site
 from seamless.linux import procfs, sockets
 from seamless.linux.memory import areas_of
 from seamless.protocol.errors import SeamlessError
@@ -20,8 +20,11 @@ _FREEZE_ATTEMPTS = 5
 
 
 def checkpoint(request: Checkpoint) -> Snapshot:
+    graft.finish(request.pids)  # The guest may have been reverted to an earlier park.
     stalled = socket_table.loopback_connections() if request.stall_loopback else ()
-    group = Group(request.token, tuple(Original.of(pid) for pid in request.pids), stalled=stalled)
+    group = Group(
+        request.token, tuple(Original.of(pid) for pid in request.pids), stalled=stalled, reading=request.inodes
+    )
     group.save()
     try:
         return _checkpoint(group, request.inodes, time.monotonic() + request.deadline_seconds)
@@ -49,7 +52,9 @@ def _checkpoint(group: Group, inodes: tuple[int, ...], deadline: float) -> Snaps
             connections.append(Connection(inode, pid, descriptor, state.local, state.peer))
     ignored &= {phrase for pid in pids for phrase in readiness.pending(pid, ())}
     ignored -= {phrase for phrase in ignored for inode in inodes if phrase.endswith(f"socket:[{inode}]")}
-    dataclasses.replace(group, connections=tuple(connections), pending=tuple(ignored)).save()
+    sites = tuple(map(Site.of, pids))
+    group = dataclasses.replace(group, connections=tuple(connections), pending=tuple(ignored), sites=sites, reading=())
+    group.save()
 
     tables = {pid: _descriptors(pid, inodes, group.stalled) for pid in pids}
     waiting = [
@@ -57,10 +62,7 @@ def _checkpoint(group: Group, inodes: tuple[int, ...], deadline: float) -> Snaps
         for original in group.originals
         if readiness.may_wait_for(original.pid, [each.number for each in tables[original.pid] if each.socket])
     ]
-    images = tuple(
-        _image(original, tables[original.pid], group.images / str(original.pid), deadline)
-        for original in waiting or group.originals
-    )
+    images = tuple(_image(group, original, tables[original.pid], deadline) for original in waiting or group.originals)
     return Snapshot(images, tuple(states), time.monotonic_ns(), time.clock_gettime_ns(time.CLOCK_BOOTTIME))
 
 
@@ -84,9 +86,9 @@ def _descriptors(pid: int, inodes: tuple[int, ...], stalled: tuple[int, ...]) ->
     return tuple(found)
 
 
-def _image(original: Original, descriptors: tuple[Descriptor, ...], folder: Path, deadline: float) -> ProcessImage:
-    pid = original.pid
-    ensure_session(original)
+def _image(group: Group, original: Original, descriptors: tuple[Descriptor, ...], deadline: float) -> ProcessImage:
+    pid, folder = original.pid, group.images / str(original.pid)
+    ensure_session(group, original)
     files, tids, status = mapped_files(pid), procfs.threads(pid), procfs.fields(f"/proc/{pid}/status")
     dump(original, files, folder, deadline - time.monotonic())
 

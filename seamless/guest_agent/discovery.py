@@ -9,6 +9,7 @@ import os
 from seamless.guest_agent import socket_table
 from seamless.guest_agent.dump import mapped_files
 from seamless.guest_agent.firewall import read_firewall
+from seamless.guest_agent.fs_freeze import frozen_filesystems
 from seamless.guest_agent.self_test import copy_obstacle
 from seamless.guest_agent.usage import inhibitors
 from seamless.linux import netlink, procfs, sockets
@@ -36,7 +37,7 @@ def discover() -> Inventory:
         read_firewall(),
         procfs.cpu_flags(),
         copy_obstacle(),
-        inhibitors(),
+        (*frozen_filesystems(), *inhibitors()),
     )
 
 

@@ -10,13 +10,15 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import signal
 import threading
 from pathlib import Path
 
-from seamless.guest_agent import priority
+from seamless.guest_agent import graft, priority
 from seamless.guest_agent.freezer import Original
-from seamless.linux import criu_log, libc, procfs, ptrace
-from seamless.linux.memory import ProcessMemory, areas_of, parse_area
+from seamless.guest_agent.groups import Group
+from seamless.linux import criu_log, libc, procfs
+from seamless.linux.memory import areas_of, parse_area
 from seamless.linux.programs import ProgramFailed, run
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.guest import CRIU_GRACE_SECONDS
@@ -58,6 +60,9 @@ def dump(original: Original, files: tuple[MappedFile, ...], folder: Path, timeou
     urgent = priority.is_hurrying()
 
     def enter_view() -> None:
+        # When the agent dies, systemd signals the rest of its unit and waits for it. CRIU must live to put all back.
+        for number in (signal.SIGTERM, signal.SIGABRT, signal.SIGPIPE):
+            signal.signal(number, signal.SIG_IGN)
         if urgent:
             priority.hurry(priority.CRIU_PRIORITY)
         libc.join_namespace(f"/proc/{pid}/ns/net")  # CRIU's parasite calls back over an abstract socket.
@@ -100,7 +105,7 @@ def _external_name(path: str) -> str:
         os.close(handle)
 
 
-def ensure_session(original: Original) -> None:
+def ensure_session(group: Group, original: Original) -> None:
     """CRIU refuses a process whose session leader is outside its PID namespace, as with vsftpd's.
 
     Such a process cannot see its session. If it has no terminal either, it loses nothing by getting its own.
@@ -110,11 +115,4 @@ def ensure_session(original: Original) -> None:
     terminal = procfs.text(f"/proc/{pid}/stat").rpartition(")")[2].split()[4]
     if status["NSsid"].split()[-1] != "0" or terminal != "0" or status["Threads"] != "1":
         return
-    ptrace.seize_stopped(pid, ptrace.O_SUSPEND_SECCOMP)
-    try:
-        original.thaw()
-        with ProcessMemory(pid) as memory:
-            ptrace.make_calls(pid, memory, [ReplayedCall(libc.Call.SETSID, ())])
-    finally:
-        original.freeze()
-        ptrace.detach(pid)
+    graft.make_call(group, original, ReplayedCall(libc.Call.SETSID, ()))

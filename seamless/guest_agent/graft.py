@@ -1,7 +1,7 @@
 """Graft: write a delta into the frozen originals, and thaw them.
 
-Every step sets state rather than changing it, and the originals stay frozen until the last one. A graft that is cut
-short is therefore simply made again.
+Every step sets state rather than changing it, and the originals run none of their own code until the last one. The
+delta is kept before the first, so a graft that is cut short is simply made again, with or without the daemon.
 """
 
 from __future__ import annotations
@@ -10,30 +10,72 @@ import contextlib
 import logging
 import os
 import signal
+from collections.abc import Collection
 
-from seamless.guest_agent import groups
+from seamless.guest_agent import groups, socket_table
 from seamless.guest_agent.freezer import Original
 from seamless.guest_agent.groups import Connection, Group
+from seamless.guest_agent.injection import Site, replay
 from seamless.linux import netlink, ptrace, sockets
 from seamless.linux.libc import PAGE_BYTES, Call
 from seamless.linux.memory import ProcessMemory
-from seamless.protocol.errors import SeamlessError
-from seamless.protocol.state import Delta, ProcessDelta, SocketDelta
+from seamless.protocol.errors import Refused, SeamlessError
+from seamless.protocol.state import Delta, ProcessDelta, ReplayedCall, SocketDelta
 
 log = logging.getLogger(__name__)
 _CONNTRACK = "/proc/sys/net/netfilter/nf_conntrack_count"
 
 
-def graft(group: Group, delta: Delta) -> None:
-    """Always thaws. Raises, afterwards, if a process or a connection was lost."""
-    losses: list[str] = []
-    if group.reached("handed-over") and not group.reached("grafted") and delta != Delta():
-        group.keep_delta(delta)
-        losses = _apply(group, delta)
-        group.mark("grafted")
+def graft(token: str, delta: Delta) -> None:
+    """Thaws the group, if there is one. Raises, afterwards, if a process or a connection was lost."""
+    group, changes = groups.find(token), delta != Delta()
+    if not group or group.reached("thawed"):
+        if (changes and not groups.was_grafted(token)) or (group and group.reached("aborted")):
+            raise Refused("the guest no longer holds its originals frozen: it was rebooted, reverted or abandoned")
+    elif not changes or group.reached("grafted"):
+        thaw(group)
+    elif not group.reached("handed-over"):
+        _abort(group)
+        raise Refused("the guest was reverted to before the hand-over, so the connections were aborted")
+    else:
+        try:
+            group.keep_delta(delta)
+        except OSError as error:  # Without that, a graft that is cut short could not be repeated.
+            _abort(group)
+            raise SeamlessError(f"the connections were aborted, as /run has no room for the delta: {error}") from None
+        _roll_forward(group, delta)
+
+
+def _roll_forward(group: Group, delta: Delta) -> None:
+    losses = _apply(group, delta)
+    group.mark("grafted")
     thaw(group)
     if losses:
         raise SeamlessError("; ".join(losses))
+
+
+def _abort(group: Group) -> None:
+    """A stale original would encrypt with nonces that its copy has used."""
+    group.mark("aborted")
+    for loss in _apply(group, Delta(sockets=tuple(SocketDelta(each.inode) for each in group.connections))):
+        log.error("%s", loss)
+    thaw(group)
+
+
+def make_call(group: Group, original: Original, call: ReplayedCall) -> None:
+    """In a frozen original with one thread. It is a graft of the thread's own state, so `recover` can finish it."""
+    ptrace.seize_stopped(original.pid, ptrace.O_SUSPEND_SECCOMP)  # If that is not allowed, it fails harmlessly here.
+    try:
+        registers = ptrace.registers(original.pid)
+        registers.settle()
+        delta = Delta((ProcessDelta((ptrace.thread_state(original.pid, registers, original.pid),), (call,), (), b""),))
+    finally:
+        ptrace.detach(original.pid)
+    group.keep_delta(delta)
+    losses = _apply(group, delta)
+    group.drop_delta()
+    if losses:
+        raise SeamlessError(losses[0])
 
 
 def _apply(group: Group, delta: Delta) -> list[str]:
@@ -42,8 +84,8 @@ def _apply(group: Group, delta: Delta) -> list[str]:
     for process in delta.processes:
         if original := originals.get(process.threads[0].tid):
             try:
-                _graft_process(original, process)
-            except (OSError, SeamlessError) as error:
+                _graft_process(group, original, process)
+            except Exception as error:
                 # It holds a mixture of two states, and could corrupt whatever it touched next.
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(original.pid, signal.SIGKILL)
@@ -53,25 +95,23 @@ def _apply(group: Group, delta: Delta) -> list[str]:
         if connection := connections.get(change.inode):
             try:
                 _graft_socket(connection, change)
-            except OSError as error:
+            except Exception as error:
                 with contextlib.suppress(OSError):
                     _graft_socket(connection, SocketDelta(change.inode))
                 losses.append(f"the connection from {connection.peer.address} was aborted: {error}")
     return losses
 
 
-def _graft_process(original: Original, delta: ProcessDelta) -> None:
+def _graft_process(group: Group, original: Original, delta: ProcessDelta) -> None:
     with ProcessMemory(original.pid) as memory, contextlib.ExitStack() as attached:
         for thread in delta.threads:
             # The process's own seccomp filter must not kill it for a replayed call.
             ptrace.seize_stopped(thread.tid, ptrace.O_SUSPEND_SECCOMP if delta.calls else 0)
             attached.callback(ptrace.detach, thread.tid)
         if delta.calls:
-            original.thaw()  # ptrace holds every thread meanwhile.
-            try:
-                results = ptrace.make_calls(original.pid, memory, delta.calls)
-            finally:
-                original.freeze()
+            # The release before this one recorded no sites.
+            site = next((site for site in group.sites if site.pid == original.pid), None) or Site.of(original.pid)
+            results = replay(original, site, memory, delta)
             for call, result in zip(delta.calls, results):
                 if call.number in (Call.MMAP, Call.BRK) and result != call.arguments[0]:
                     raise SeamlessError(f"it could not get the memory that its copy had ({result})")
@@ -105,23 +145,49 @@ def thaw(group: Group) -> None:
 
 
 def rescue(group: Group) -> None:
-    """Thaw without a delta from the daemon.
+    """Thaw without the daemon: finish a graft that was begun, or else abort the connections that were handed over."""
+    if group.reached("grafted"):
+        thaw(group)
+    elif delta := group.kept_delta():
+        try:
+            _roll_forward(group, delta)
+        except SeamlessError as error:
+            log.error("%s", error)
+    elif group.reached("handed-over") or group.reached("aborted"):
+        _abort(group)
+    else:
+        thaw(group)
 
-    Connections that were handed over are aborted first: a stale original would encrypt with nonces that its copy
-    has used.
-    """
-    abort = Delta(sockets=tuple(SocketDelta(connection.inode) for connection in group.connections))
-    try:
-        graft(group, group.kept_delta() or abort)
-    except SeamlessError as error:
-        log.error("%s", error)
+
+def recover() -> None:
+    """Finish what the last agent was killed in. Groups that only wait for the daemon stay frozen."""
+    for group in groups.frozen_groups():
+        if group.reading:
+            _leave_repair_mode(group.reading)
+        if group.reached("delta") or group.reached("aborted"):
+            rescue(group)
 
 
-def finish() -> None:
-    """Leave no trace of any park."""
-    for group in groups.every_group():
+def _leave_repair_mode(inodes: tuple[int, ...]) -> None:
+    holders = socket_table.holders()
+    for holder in (min(holders[inode].items()) for inode in inodes if inode in holders):
+        with contextlib.suppress(OSError, SeamlessError), sockets.borrow(*holder) as link:
+            sockets.read_socket(link)  # That is what was cut short, and it ends by leaving the mode.
+
+
+def finish(pids: Collection[int] | None = None) -> None:
+    """Leave no trace of any park, or of any that froze one of these processes."""
+    found = [
+        group
+        for group in groups.every_group()
+        if pids is None or any(original.pid in pids for original in group.originals)
+    ]
+    for group in found:
         if not group.reached("thawed"):
             rescue(group)
+    if grafted := [group.token for group in found if group.reached("grafted")]:
+        groups.remember_grafted(grafted)
+    for group in found:
         clear(group)
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from seamless.guest_agent.freezer import Original
+from seamless.guest_agent.injection import Site
 from seamless.protocol import codec
 from seamless.protocol.errors import BadMessage
 from seamless.protocol.state import Delta, Endpoint
 
 _GROUPS = Path("/run/seamless-agent/groups")
+_LAST_GRAFTED = "last-grafted"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Group:
     pending: tuple[str, ...] = ()  # input and signals that the originals were already ignoring
     stalled: tuple[int, ...] = ()  # the inodes of sockets whose input can wait until the wake
     scratch: bool = False
+    sites: tuple[Site, ...] = ()
+    reading: tuple[int, ...] = ()  # the inodes of sockets that the checkpoint may have in repair mode
 
     @property
     def folder(self) -> Path:
@@ -48,7 +53,7 @@ class Group:
         self._store("group", self)
 
     def mark(self, stage: str) -> None:
-        """The stages are "handed-over", "grafted" and "thawed"."""
+        """The stages are "handed-over", then "grafted" or "aborted", and "thawed"."""
         (self.folder / stage).touch()
 
     def reached(self, stage: str) -> bool:
@@ -59,6 +64,9 @@ class Group:
 
     def kept_delta(self) -> Delta | None:
         return codec.unpack(Delta, (self.folder / "delta").read_bytes()) if self.reached("delta") else None
+
+    def drop_delta(self) -> None:
+        (self.folder / "delta").unlink()
 
     def forget(self) -> None:
         (self.folder / "group").unlink(missing_ok=True)
@@ -89,3 +97,14 @@ def every_group() -> list[Group]:
 
 def frozen_groups() -> list[Group]:
     return [group for group in every_group() if not group.reached("thawed")]
+
+
+def remember_grafted(tokens: list[str]) -> None:
+    """A daemon that was killed may repeat a graft after the group has been forgotten."""
+    with contextlib.suppress(OSError):  # /run is full.
+        _GROUPS.with_name(_LAST_GRAFTED).write_text(" ".join(tokens))
+
+
+def was_grafted(token: str) -> bool:
+    record = _GROUPS.with_name(_LAST_GRAFTED)
+    return (_folder(token) / "grafted").exists() or (record.exists() and token in record.read_text().split())

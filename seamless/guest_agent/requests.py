@@ -11,6 +11,7 @@ from typing import Any, Callable
 from seamless.guest_agent import graft, groups, hooks, readiness, rehearsal, schedule, socket_table
 from seamless.guest_agent.checkpoint import checkpoint
 from seamless.guest_agent.discovery import discover
+from seamless.guest_agent.fs_freeze import frozen_filesystems
 from seamless.guest_agent.priority import AGENT_PRIORITY, hurry, relax
 from seamless.guest_agent.probing import probe_peers
 from seamless.guest_agent.self_test import trial_dump
@@ -39,10 +40,10 @@ class Requests:
 
         return {
             guest.SetClock: done(self._set_clock),
-            guest.Graft: done(_graft),
+            guest.Graft: done(lambda request: graft.graft(request.token, request.delta)),
             guest.Hello: lambda _: guest.Greeting(guest.AGENT_PROTOCOL, VERSION),
             guest.Discover: self._discover,
-            guest.BeforePark: done(lambda _: hooks.before_park()),
+            guest.BeforePark: done(_before_park),
             guest.GetMemory: lambda _: guest.Memory(*map(procfs.meminfo_bytes, ("MemTotal", "MemFree"))),
             guest.Read: _read,
             guest.WarmUp: done(lambda _: trial_dump()),
@@ -86,7 +87,7 @@ class Requests:
                     return min(arrived)
         if opened := socket_table.listening_ports() - self._listening:
             return f"a new listener on port {min(opened)}"
-        return next((f"the inhibitor {name!r}" for name in inhibitors()), "")
+        return next((f"the inhibitor {name!r}" for name in (*inhibitors(), *frozen_filesystems())), "")
 
 
 def _checkpoint(request: guest.Checkpoint) -> Snapshot:
@@ -120,10 +121,9 @@ def _hand_over(request: guest.HandOver) -> None:
     shutil.rmtree(group.images, ignore_errors=True)
 
 
-def _graft(request: guest.Graft) -> None:
-    group = groups.find(request.token)
-    if group and not group.reached("thawed"):
-        graft.graft(group, request.delta)
+def _before_park(_: guest.BeforePark) -> None:
+    graft.finish()  # A snapshot that was taken during an earlier park brings its frozen originals back.
+    hooks.before_park()
 
 
 def _finish(request: guest.Finish) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from seamless.guest_agent import graft, groups, priority
 from seamless.guest_agent.requests import Requests
 from seamless.linux import systemd
-from seamless.protocol import framing
+from seamless.protocol import framing, guest, idle
 from seamless.protocol.errors import BadMessage
 from seamless.protocol.guest import ABANDONED_SECONDS
 
@@ -24,6 +24,10 @@ _REQUEST_LIMIT_BYTES = 1 << 31
 _STALLED_FRAME_SECONDS = 2
 _TICK_SECONDS = 5
 _STUCK_SECONDS = 45
+# These do not show that the daemon knows of the frozen gateways. After a revert to a snapshot it does not.
+_ASKED_OF_ANY_GUEST = frozenset(
+    kind.__name__ for kind in (guest.Hello, guest.Discover, guest.GetMemory, idle.GetUsage, idle.GetSchedule)
+)
 
 
 class _Server:
@@ -39,7 +43,7 @@ class _Server:
         if self._silent_seconds > ABANDONED_SECONDS:
             self._silent_seconds = 0
             if groups.frozen_groups():
-                log.error("the daemon has been silent for %d s: thawing the gateways", ABANDONED_SECONDS)
+                log.error("the daemon has left the gateways frozen for %d s: thawing them", ABANDONED_SECONDS)
             priority.relax()
             graft.finish()
 
@@ -63,7 +67,8 @@ class _Server:
                 return
             for frame in reader.feed(data):
                 _write(channel, framing.answer(frame, self._handlers, log.exception))
-                self._last_tick, self._silent_seconds = time.monotonic(), 0
+                if frame.kind not in _ASKED_OF_ANY_GUEST:
+                    self._last_tick, self._silent_seconds = time.monotonic(), 0
 
 
 def _write(channel: int, data: bytes) -> None:
@@ -98,9 +103,7 @@ def _channels(path: str) -> Iterator[int | None]:
 def serve(channel: str, keep_clock: bool) -> None:
     logging.basicConfig(format="%(message)s")
     server = _Server(keep_clock)
-    for group in groups.frozen_groups():
-        if group.kept_delta():
-            graft.rescue(group)
+    graft.recover()
     # A full collection would touch every object's page, and on the wake path most of those are in the host's swap.
     gc.freeze()
     systemd.notify("READY=1")

@@ -13,7 +13,7 @@ from seamless.linux.memory import ProcessMemory
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.state import ReplayedCall, ThreadState
 
-_GETREGS, _SETREGS, _DETACH, _SYSCALL = 12, 13, 17, 24
+_POKETEXT, _GETREGS, _SETREGS, _DETACH, _SYSCALL = 4, 12, 13, 17, 24
 _GETREGSET, _SETREGSET, _SEIZE, _INTERRUPT, _GETSIGMASK, _SETSIGMASK = 0x4204, 0x4205, 0x4206, 0x4207, 0x420A, 0x420B
 _NT_PRFPREG, _NT_X86_XSTATE = 2, 0x202
 O_TRACESYSGOOD, O_TRACESECCOMP, O_EXITKILL, O_SUSPEND_SECCOMP = 1, 1 << 7, 1 << 20, 1 << 21
@@ -25,6 +25,7 @@ SYSCALL_INSTRUCTION = b"\x0f\x05"
 # EINTR, and the kernel's own codes for a call that it means to restart.
 INTERRUPTED = frozenset(2**64 - code for code in (4, 512, 513, 514, 516))
 RESTART_SYSCALL = 219
+_ALL_SIGNALS = 2**64 - 1
 
 # In an XSAVE area: where the legacy registers end, the features that the kernel enabled, and those that are saved.
 _FXSAVE_REGISTERS, _FXSAVE_BYTES, _ENABLED_AT, _SAVED_AT, _EXTENDED_AT = 416, 512, 464, 512, 576
@@ -148,31 +149,53 @@ def set_thread_state(state: ThreadState) -> None:
     _set_signal_mask(state.tid, state.signal_mask)
 
 
+def write_code(tid: int, memory: ProcessMemory, address: int, data: bytes) -> None:
+    """Into a mapping that is not writable. The bytes up to the next multiple of eight may be zeroed."""
+    try:
+        memory.write(address, data)
+    except OSError:  # The kernel was booted with proc_mem.force_override=never.
+        for at in range(0, len(data), 8):
+            _ptrace(_POKETEXT, tid, address + at, int.from_bytes(data[at : at + 8], "little"))
+
+
+def divert(state: ThreadState, address: int) -> None:
+    """If the thread is let go, it runs the code at `address`, and no signal handler."""
+    values = Registers.from_buffer_copy(state.registers)
+    values.rip, values.orig_rax = address, NO_CALL
+    _set_signal_mask(state.tid, _ALL_SIGNALS)
+    set_registers(state.tid, values)
+
+
+def make_call(tid: int, base: Registers, call: ReplayedCall, instruction_at: int, buffer_at: int) -> int:
+    """Leaves the thread just after the instruction. A failed call's result is `-errno`."""
+    arguments = [*call.arguments, *[0] * (6 - len(call.arguments))]
+    if call.buffer:
+        arguments[call.buffer_argument] = buffer_at
+    values = Registers.from_buffer_copy(base)
+    values.rip, values.rax, values.orig_rax = instruction_at, call.number, NO_CALL
+    values.rdi, values.rsi, values.rdx, values.r10, values.r8, values.r9 = arguments
+    set_registers(tid, values)
+    _run_to_call_boundary(tid)
+    _run_to_call_boundary(tid)
+    return ctypes.c_long(registers(tid).rax).value
+
+
 def make_calls(tid: int, memory: ProcessMemory, calls: Iterable[ReplayedCall]) -> list[int]:
-    """Have a stopped thread make system calls, and leave it as it was. A failed call's result is `-errno`."""
+    """Have a stopped thread make system calls, and leave it as it was. Only for one that dies with its tracer."""
     vdso = next(area for area in memory.areas() if area.name == "[vdso]")
     gadget = vdso.start + memory.read(vdso.start, vdso.end - vdso.start).index(SYSCALL_INSTRUCTION)
     before, mask, results = registers(tid), _signal_mask(tid), []
     before.settle()
-    _set_signal_mask(tid, 2**64 - 1)
+    _set_signal_mask(tid, _ALL_SIGNALS)
     try:
         for call in calls:
             scratch = (before.rsp - len(call.buffer)) & ~15
             overwritten = memory.read(scratch, len(call.buffer))
-            arguments = [*call.arguments, *[0] * (6 - len(call.arguments))]
-            if call.buffer:
-                arguments[call.buffer_argument] = scratch
-            values = Registers.from_buffer_copy(before)
-            values.rip, values.rax = gadget, call.number
-            values.rdi, values.rsi, values.rdx, values.r10, values.r8, values.r9 = arguments
-            set_registers(tid, values)
             memory.write(scratch, call.buffer)
             try:
-                _run_to_call_boundary(tid)
-                _run_to_call_boundary(tid)
+                results.append(make_call(tid, before, call, gadget, scratch))
             finally:
                 memory.write(scratch, overwritten)
-            results.append(ctypes.c_long(registers(tid).rax).value)
     finally:
         set_registers(tid, before)
         _set_signal_mask(tid, mask)

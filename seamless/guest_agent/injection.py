@@ -1,0 +1,62 @@
+"""Have a frozen original make system calls, so that it comes to no harm if the agent is killed meanwhile.
+
+A call needs the cgroup thawed, and ptrace lets go when the agent ends. So every thread is first put into an endless
+loop with its signals blocked, and each call returns into that loop. No thread can reach the program's own code until
+the next agent repeats the graft, which sets all their registers. No signal is sent, so a parent notices nothing.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from seamless.guest_agent.freezer import Original
+from seamless.linux import procfs, ptrace
+from seamless.linux.memory import ProcessMemory
+from seamless.protocol.errors import SeamlessError
+from seamless.protocol.state import ProcessDelta
+
+_SLEEP = ptrace.SYSCALL_INSTRUCTION + bytes.fromhex("b822000000 ebf7")  # mov $SYS_pause, %eax; jmp to the call
+_SPIN = ptrace.SYSCALL_INSTRUCTION + bytes.fromhex("f390 ebfc")  # pause; jmp to the pause
+_LOOP_BYTES, _BUFFER_BYTES = 16, 112
+
+
+@dataclass(frozen=True)
+class Site:
+    """Code that makes way for the loop and a call's buffer. It is on record before it is first overwritten."""
+
+    pid: int
+    address: int
+    code: bytes
+    filtered: bool  # Without its tracer the process is under its own seccomp filter, which may kill it for sleeping.
+
+    @classmethod
+    def of(cls, pid: int) -> Site:
+        with ProcessMemory(pid) as memory:
+            # CRIU borrows the first code too, so that page is the process's own already.
+            area = next((area for area in memory.areas() if area.permissions in ("r-xp", "rwxp")), None)
+            if not area:
+                raise SeamlessError("it has no readable code of its own")
+            code = memory.read(area.start, _LOOP_BYTES + _BUFFER_BYTES)
+        statuses = (procfs.fields(f"/proc/{tid}/status") for tid in procfs.threads(pid))
+        return cls(pid, area.start, code, any(status.get("Seccomp", "0") != "0" for status in statuses))
+
+
+def replay(original: Original, site: Site, memory: ProcessMemory, delta: ProcessDelta) -> list[int]:
+    """Every thread must be seized. They are left frozen, and need the delta's registers and signal masks."""
+    if any(len(call.buffer) > _BUFFER_BYTES for call in delta.calls):
+        raise SeamlessError(f"a call's buffer is over {_BUFFER_BYTES} bytes")
+    ptrace.write_code(original.pid, memory, site.address, _SPIN if site.filtered else _SLEEP)
+    for thread in delta.threads:
+        ptrace.divert(thread, site.address + len(ptrace.SYSCALL_INSTRUCTION))
+    leader = ptrace.Registers.from_buffer_copy(delta.threads[0].registers)
+    buffer_at, results = site.address + _LOOP_BYTES, []
+    original.thaw()
+    try:
+        for call in delta.calls:
+            if call.buffer:
+                ptrace.write_code(original.pid, memory, buffer_at, call.buffer)
+            results.append(ptrace.make_call(original.pid, leader, call, site.address, buffer_at))
+    finally:
+        original.freeze()
+    ptrace.write_code(original.pid, memory, site.address, site.code)
+    return results
