@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 UNITS = Path("/etc/systemd/system")
+COMMAND = Path("/usr/local/bin/seamless")
 
 
 def text(path):
@@ -59,6 +60,7 @@ def main():
         "manual_installation": (root / "pyvenv.cfg").exists(),
         "foreign_config": bool(config) and not config.startswith("# Written by SEaMLESS's Ansible roles"),
         "managed": (root / "releases").is_dir() or (root / "owned").is_dir(),
+        "command_is_ours": COMMAND.is_symlink() and root in COMMAND.readlink().parents,
         "releases": [path.parent.name for path in root.glob("releases/*/complete")],
         "current": current,
         "passed": passed,

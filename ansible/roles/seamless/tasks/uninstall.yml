@@ -39,11 +39,12 @@
     path: "{{ item }}"
     state: absent
   loop: >-
-    {{ ([seamless_daemon.state_dir | default('/var/lib/seamless'), seamless_daemon.run_dir | default('/run/seamless'),
+    {{ ([seamless_daemon.state_dir | default(''), seamless_daemon.run_dir | default(''),
          seamless_sink_server.state_dir | default(''), seamless_sink_server.run_dir | default('')]
         | select('search', '/seamless[^/]*/?$') | list
         + ['/var/lib/seamless', '/run/seamless', '/var/lib/seamless-sink', '/run/seamless-sink', '/etc/seamless']
-        + ['/usr/local/bin/seamless', seamless_root]) | unique }}
+        + (['/etc/docker/daemon.json'] if 'docker' in seamless_found.owned and 'dockerd' not in seamless_found.programs else [])
+        + (['/usr/local/bin/seamless'] if seamless_found.command_is_ours else []) + [seamless_root]) }}
 
 - name: Forget the machine's keys and certificates on the controller
   ansible.builtin.file:
