@@ -62,8 +62,7 @@ class CleanHost:
     def _identify(self) -> None:
         key = self.root / "etc/ssh/ssh_host_ed25519_key"
         run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", self.name, "-f", key)
-        with _KNOWN_HOSTS.open("a") as known:
-            known.write(f"{self.address} {key.with_suffix('.pub').read_text()}")
+        trust(self.address, key)
         files = {
             "etc/hostname": f"{self.name}\n",
             "etc/hosts": f"127.0.0.1 localhost\n{self.address} {self.name}\n",
@@ -83,6 +82,11 @@ class CleanHost:
         run(*inside, "address", "add", f"{self.address}/24", "dev", "eth0")
         for device in ("lo", "eth0"):
             run(*inside, "link", "set", device, "up")
+
+
+def trust(address: str, host_key: Path) -> None:
+    with _KNOWN_HOSTS.open("a") as known:
+        known.write(f"{address} {host_key.with_suffix('.pub').read_text()}")
 
 
 def _child_cgroup(cgroup: Path) -> Path:
