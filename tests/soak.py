@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import pytest
 
@@ -24,7 +25,6 @@ from tests.process.traffic import NumberedTraffic
 from tests.victims import sink_pid
 
 MOST_GROWTH = 0.05  # of a service's memory
-MOST_NEW_DESCRIPTORS = 3  # A request may be under way at the moment of counting.
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,25 @@ class Soak:
             self.settle()
             if cycle % 10 == 0:
                 assert (ask(self.keeper, "digest"), self.login.run("echo $$ $KEPT")) == (self.digest, self.shell)
-            if cycle in (cycles * 6 // 10, cycles):
+            if cycle > cycles * 0.6 and cycle % max(1, cycles // 50) == 0:
                 readings.append(self.measure())
         messages = self.traffic.check(datagrams_may_be_lost=True)
         assert len(self.vm.events("connections_lost")) <= self.counts["lose_copies"]
         print(f"{cycles} cycles in {time.monotonic() - started:.0f} s: {dict(self.counts)}")
         print(f"{messages} messages; datagrams sent and answered: {self.traffic.datagrams()}")
-        print(f"bytes and descriptors at 60% and at the end: {readings}")
-        for name, (size, descriptors) in readings[0].items():
-            assert readings[1][name][0] <= size * (1 + MOST_GROWTH), name
-            assert readings[1][name][1] <= descriptors + MOST_NEW_DESCRIPTORS, name
+        self.assert_flat(readings)
+
+    @staticmethod
+    def assert_flat(readings):
+        half, growing = len(readings) // 2, []
+        for name in readings[0]:
+            sizes, descriptors = zip(*(reading[name] for reading in readings), strict=True)
+            print(name, "KiB:", *(size >> 10 for size in sizes), "descriptors:", *descriptors)
+            if median(sizes[half:]) > median(sizes[:half]) * (1 + MOST_GROWTH):
+                growing.append(f"the memory of the {name}")
+            if median(descriptors[half:]) > median(descriptors[:half]) + 1:
+                growing.append(f"the descriptors of the {name}")
+        assert not growing
 
     def measure(self):
         return {"daemon": usage(self.rig.daemon()), "tracer": usage(self.rig.tracer()), "agent": self.rig.agent_usage()}
