@@ -6,7 +6,7 @@
       - -v
       - device={{ '/dev/mapper/seamless-swap' if seamless_found.swap.encrypted else seamless_found.swap.file }}
       - |
-        BEGIN { "readlink -m " device | getline device }
+        BEGIN { ("readlink -m " device) | getline device }
         $1 == device { used = $4 }
         $1 == "MemAvailable:" { free = $2 }
         END { if (used > free) { print device " holds " used " KiB, and only " free " KiB of memory are free"; exit 1 } }
