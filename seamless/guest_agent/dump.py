@@ -15,6 +15,7 @@ import threading
 from pathlib import Path
 
 from seamless.guest_agent import graft, priority
+from seamless.guest_agent.emulation import fixed_addresses
 from seamless.guest_agent.freezer import Original
 from seamless.guest_agent.groups import Group
 from seamless.linux import criu_log, libc, procfs
@@ -75,7 +76,7 @@ def dump(original: Original, files: tuple[MappedFile, ...], folder: Path, timeou
         *("criu", "dump", "--no-default-config", f"--tree={pid}", f"--freeze-cgroup={original.cgroup}"),
         *(f"--images-dir={folder}", f"--log-file={criu_log.LOG_FILE}"),
         *("--leave-running", "--shell-job", "--manage-cgroups=ignore"),
-        *(f"--external={name}" for name in sorted({_external_name(path) for path in paths})),
+        *(f"--external={name}" for name in sorted({external_name(path) for path in paths})),
     ]
     # Killing CRIU while it has the process make a call would kill the process too. Without its folder it fails at its
     # next image, and puts everything back. Only one that hangs is killed.
@@ -83,7 +84,8 @@ def dump(original: Original, files: tuple[MappedFile, ...], folder: Path, timeou
     call_off.start()
     cause = ""
     try:
-        run(*command, timeout=max(timeout_seconds, 0) + CRIU_GRACE_SECONDS, preexec_fn=enter_view, env=_ENVIRONMENT)
+        with fixed_addresses():
+            run(*command, timeout=max(timeout_seconds, 0) + CRIU_GRACE_SECONDS, preexec_fn=enter_view, env=_ENVIRONMENT)
     except ProgramFailed as error:
         cause = f"{criu_log.explain(error, folder)}; `criu check` in the guest may say more"
     finally:
@@ -95,7 +97,7 @@ def dump(original: Original, files: tuple[MappedFile, ...], folder: Path, timeou
         raise SeamlessError(f"criu dump {cause}")
 
 
-def _external_name(path: str) -> str:
+def external_name(path: str) -> str:
     """CRIU neither looks for nor copies a file that is named to it like this."""
     handle = os.open(path, os.O_PATH)
     try:

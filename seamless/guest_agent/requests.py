@@ -11,7 +11,9 @@ from typing import Any, Callable
 from seamless.guest_agent import graft, groups, hooks, readiness, rehearsal, schedule, socket_table
 from seamless.guest_agent.checkpoint import checkpoint
 from seamless.guest_agent.discovery import discover
+from seamless.guest_agent.emulation import fixed_addresses
 from seamless.guest_agent.fs_freeze import frozen_filesystems
+from seamless.guest_agent.head_start import HeadStart
 from seamless.guest_agent.priority import AGENT_PRIORITY, hurry, relax
 from seamless.guest_agent.probing import probe_peers
 from seamless.guest_agent.self_test import trial_dump
@@ -27,6 +29,7 @@ from seamless.protocol.state import Delta, Snapshot
 class Requests:
     def __init__(self, keep_clock: bool) -> None:
         self._keep_clock = keep_clock
+        self.head_start = HeadStart()
         self._gateways: tuple[int, ...] = ()
         self._listening: frozenset[int] = frozenset()
 
@@ -53,17 +56,19 @@ class Requests:
             guest.PrepareRehearsal: _prepare_rehearsal,
             guest.Rehearse: done(self._rehearse),
             guest.Confirm: self._confirm,
-            guest.Finish: done(_finish),
+            guest.Finish: done(self._finish),
             idle.GetUsage: lambda request: measure_usage(request.ignore),
-            idle.GetSchedule: lambda _: schedule.read_schedule(),
+            idle.GetSchedule: _schedule,
         }
 
     def _set_clock(self, request: guest.SetClock) -> None:
         if not self._keep_clock:
             time.clock_settime_ns(time.CLOCK_REALTIME, request.unix_ns)
+        self.head_start.renew()
 
     def _discover(self, _: guest.Discover) -> Inventory:
-        inventory = discover()
+        with fixed_addresses():
+            inventory = discover()
         self._gateways = tuple(process.pid for process in inventory.processes if process.pid != 1)
         self._listening = frozenset(found.local.port for found in inventory.sockets if found.state == "listening")
         return inventory
@@ -75,7 +80,16 @@ class Requests:
     def _confirm(self, _: guest.Confirm) -> guest.Confirmation:
         confirmation = guest.Confirmation(self._activity())
         hurry(AGENT_PRIORITY)
+        if not (confirmation.activity or self._keep_clock):
+            self.head_start.give(self._gateways)
         return confirmation
+
+    def _finish(self, request: guest.Finish) -> None:
+        self.head_start.end()
+        relax()
+        graft.finish()
+        hooks.after_wake()
+        threading.Thread(target=schedule.catch_up, args=(request.slept_seconds,), daemon=True).start()
 
     def _activity(self) -> str:
         for group in groups.frozen_groups():
@@ -88,6 +102,11 @@ class Requests:
         if opened := socket_table.listening_ports() - self._listening:
             return f"a new listener on port {min(opened)}"
         return next((f"the inhibitor {name!r}" for name in (*inhibitors(), *frozen_filesystems())), "")
+
+
+def _schedule(_: idle.GetSchedule) -> idle.Schedule:
+    with fixed_addresses():
+        return schedule.read_schedule()
 
 
 def _checkpoint(request: guest.Checkpoint) -> Snapshot:
@@ -124,10 +143,3 @@ def _hand_over(request: guest.HandOver) -> None:
 def _before_park(_: guest.BeforePark) -> None:
     graft.finish()  # A snapshot that was taken during an earlier park brings its frozen originals back.
     hooks.before_park()
-
-
-def _finish(request: guest.Finish) -> None:
-    relax()
-    graft.finish()
-    hooks.after_wake()
-    threading.Thread(target=schedule.catch_up, args=(request.slept_seconds,), daemon=True).start()

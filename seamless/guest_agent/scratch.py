@@ -10,6 +10,7 @@ import socket
 import struct
 from collections.abc import Sequence
 
+from seamless.guest_agent.emulation import fixed_addresses
 from seamless.linux import libc, procfs
 from seamless.linux.waiting import wait_until
 
@@ -32,7 +33,7 @@ def network() -> contextlib.AbstractContextManager[None]:
 def spawn(descriptors: Sequence[int] = ()) -> int:
     """A sleeping process that holds these descriptors, from 0 up."""
     actions = [(os.POSIX_SPAWN_DUP2, descriptor, number) for number, descriptor in enumerate(descriptors)]
-    with network():
+    with network(), fixed_addresses():
         pid = os.posix_spawnp("sleep", ["sleep", "3600"], os.environ, file_actions=actions)
     wait_until(lambda: procfs.fields(f"/proc/{pid}/status")["State"].startswith("S"), 2)
     return pid

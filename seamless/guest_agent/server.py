@@ -32,7 +32,8 @@ _ASKED_OF_ANY_GUEST = frozenset(
 
 class _Server:
     def __init__(self, keep_clock: bool) -> None:
-        self._handlers = Requests(keep_clock).handlers()
+        requests = Requests(keep_clock)
+        self._handlers, self._head_start = requests.handlers(), requests.head_start
         self._last_tick = time.monotonic()
         self._silent_seconds = 0.0
 
@@ -40,6 +41,7 @@ class _Server:
         # Only time in which the guest ran counts, even if its clock leaps over a pause.
         self._silent_seconds += min(time.monotonic() - self._last_tick, _TICK_SECONDS + 1)
         self._last_tick = time.monotonic()
+        self._head_start.seconds_left()
         if self._silent_seconds > ABANDONED_SECONDS:
             self._silent_seconds = 0
             if groups.frozen_groups():
@@ -59,7 +61,8 @@ class _Server:
         reader = framing.Reader(_REQUEST_LIMIT_BYTES)
         while True:
             self.tick()
-            if not select.select([channel], [], [], _STALLED_FRAME_SECONDS if reader.mid_frame else _TICK_SECONDS)[0]:
+            patience = self._head_start.seconds_left() or _TICK_SECONDS
+            if not select.select([channel], [], [], _STALLED_FRAME_SECONDS if reader.mid_frame else patience)[0]:
                 reader.reset()
                 continue
             data = os.read(channel, 1 << 16)

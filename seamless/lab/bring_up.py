@@ -94,7 +94,7 @@ def _start_services(hosts: Sequence[layout.Host], swap_mib: int) -> None:
             (cgroup / f"{host.name}.partition").mkdir()
             _make_usable(cgroup / f"{host.name}.partition")
     if swap_mib:
-        _add_swap(swap_mib)
+        add_swap(swap_mib)
     network.create_namespace(layout.CLIENT_NETNS)
     network.write_client_files()
     for host in hosts:
@@ -118,7 +118,7 @@ def _make_usable(cgroup: Path) -> None:
             (cgroup / name).write_text((cgroup.parent / name).read_text())
 
 
-def _add_swap(swap_mib: int) -> None:
+def add_swap(swap_mib: int) -> None:
     with open(os.open(layout.SWAP_FILE, os.O_CREAT | os.O_WRONLY, 0o600), "wb") as swap:
         try:
             os.posix_fallocate(swap.fileno(), 0, swap_mib << 20)

@@ -25,7 +25,7 @@ def accelerator() -> str:
     return "KVM" if procfs.cpu_virtualises() and os.access("/dev/kvm", os.R_OK | os.W_OK) else "software emulation"
 
 
-def _domain_xml(vm: layout.Station, image: Path, memory_mib: int, network: str) -> str:
+def domain_xml(vm: layout.Station, image: Path, memory_mib: int, network: str) -> str:
     kvm = accelerator() == "KVM"
     # The emulator's translations count as the VM's memory. A smaller cache is flushed at every park.
     features = "" if kvm else f"<tcg><tb-cache unit='MiB'>{_TRANSLATION_MIB}</tb-cache></tcg>"
@@ -96,7 +96,7 @@ def start_guest(
     vm: layout.Station, image: Path, memory_mib: int, network: str, report: Report, shared_disk: bool = False
 ) -> None:
     connection = libvirt.open(layout.LIBVIRT_URI)
-    xml = _domain_xml(vm, image, memory_mib, network)
+    xml = domain_xml(vm, image, memory_mib, network)
     domain = connection.defineXML(xml)
     disk = layout.STATE / f"{vm.name}.qcow2"
 
@@ -109,7 +109,7 @@ def start_guest(
         shutil.copy(disk, folder / "disk.qcow2")
 
     # A saved VM can be restored on either kind of bridge, but only by the QEMU that saved it.
-    hardware = _domain_xml(vm, image, memory_mib, "").replace(str(layout.STATE), "").replace(f"/{layout.NAME}<", "<")
+    hardware = domain_xml(vm, image, memory_mib, "").replace(str(layout.STATE), "").replace(f"/{layout.NAME}<", "<")
     recipe = (hardware, connection.getVersion(), (image / "complete").stat().st_mtime)
     saved = cached(vm.name, recipe, boot_and_save, report, f"Booting {vm.name} under {accelerator()}")
     report(f"Restoring {vm.name} at {vm.ipv4}: {memory_mib} MiB, {accelerator()}")

@@ -31,6 +31,7 @@ class Call(enum.IntEnum):
     CONNECT = 42
     PTRACE = 101
     SETSID = 112
+    PERSONALITY = 135
     PRCTL = 157
     MOUNT = 165
     EPOLL_CTL = 233

@@ -114,6 +114,10 @@ class Gate:
                 nic.to_vm(packet.frame)
             return {held.packet.destination_port for held in released}
 
+    def waiting_ports(self) -> set[int]:
+        with self._lock:
+            return self._hold.ports()
+
     def from_network(self, nic: Diversion, frame: bytes) -> None:
         with self._lock:
             self._admit(Held(nic, parse(frame)))

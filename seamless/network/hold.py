@@ -39,3 +39,6 @@ class Hold:
 
     def has(self, key: str | None) -> bool:
         return key in self._waiting
+
+    def ports(self) -> set[int]:
+        return {held.packet.destination_port for waiting in self._waiting.values() for held in waiting}

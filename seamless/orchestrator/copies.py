@@ -16,7 +16,8 @@ from seamless.sink.bay import Restoration
 from seamless.sink.container import Sink
 
 _GRACE_SECONDS = 3  # beyond a deadline, for the answer to arrive
-_GRAFT_ATTEMPTS, _GRAFT_SECONDS = 6, 5.0
+_GRAFT_SECONDS = 5.0
+_GRAFT_PATIENCE = 6  # times that, in all. An agent that was killed needs some of it to start again.
 _GRAFT_BYTES_PER_SECOND = 2 << 20
 NOTHING = tracer.Exported(Delta(), ())
 
@@ -110,11 +111,12 @@ def bring_home(parking: Parking, group: CopyGroup, exported: tracer.Exported) ->
     """Graft, thaw and release. After the hand-over this only rolls forward, so an unanswered graft is sent again."""
     request = guest.Graft(group.token, exported.delta)
     patience = _GRAFT_SECONDS + sum(len(each.pages) for each in exported.delta.processes) / _GRAFT_BYTES_PER_SECOND
-    for attempts_left in reversed(range(_GRAFT_ATTEMPTS)):
+    deadline = time.monotonic() + patience * _GRAFT_PATIENCE
+    while True:
         try:
             parking.agent.tell(request, patience)
         except NoAnswer as error:
-            if attempts_left and parking.agent_is_there():
+            if time.monotonic() < deadline and parking.agent_is_there():
                 time.sleep(0.2)
                 continue
             abandon(parking, group, f"{error}; it thaws its gateways once it runs again", everything=group.live)

@@ -36,6 +36,8 @@ def _ask_guest(parking: Parking) -> None:
 
 
 def _finish_in_guest(parking: Parking) -> None:
+    if parking.clock_is_behind:  # The agent did not answer at the wake.
+        parking.set_clock(10)
     if parking.agent_is_there():
         parked_at = parking.record.parked_at
         parking.agent.tell(guest.Finish(time.time() - parked_at if parked_at else 0.0), 10)

@@ -24,6 +24,7 @@ from seamless.orchestrator.host import Host
 from seamless.orchestrator.record import CopyGroup, ParkRecord
 from seamless.orchestrator.settings import VmSettings
 from seamless.orchestrator.sites import Site
+from seamless.protocol import guest
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.inventory import Inventory
 from seamless.swap_suspend.machine import Machine
@@ -69,8 +70,9 @@ class Parking:
         )
         self.pump: Pump | None = None
         self.slept = False  # the park was completed
-        self.guest_was_reset = False
+        self.guest_was_reset = self.clock_is_behind = False
         self.wanted: set[str] = set()  # the groups whose copies asked for the wake
+        self.wanted_port = 0  # by the client that the wake is for
         self.copied: list[CopyGroup] = list(record.groups)  # all that the tracer may have
         self.rehearsed: Sequence[int] = ()  # the pages that a wake touches whatever it is for
         self.upkeep = ""  # what the VM must briefly run for
@@ -160,6 +162,12 @@ class Parking:
     def agent_is_there(self) -> bool:
         """Whether the guest that was parked is, with its originals."""
         return not self.guest_was_reset and self.guest_is_there()
+
+    def set_clock(self, timeout_seconds: float) -> None:
+        self.clock_is_behind = True
+        if self.agent_is_there():
+            self.agent.tell(guest.SetClock(time.time_ns()), timeout_seconds)
+        self.clock_is_behind = False
 
     def open_gate(self) -> None:
         self.pump = self.pump or Pump(self.vm.name)

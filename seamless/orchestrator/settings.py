@@ -77,7 +77,7 @@ class VmSettings:
     ignore_processes: tuple[str, ...] = (BACKGROUND,)  # those that neither keep the VM awake nor wake it
     copy_processes: tuple[str, ...] = ()  # exceptions to both
     hold_deadline_seconds: float = 5.0  # how long the checkpoint of one gateway may hold its packets
-    resident_target_bytes: int = 80 * MIB  # the most that the `swap` strategy keeps of the paused VM
+    resident_target_bytes: int = 52 * MIB  # the most that the `swap` strategy keeps of the paused VM
     idle_after_seconds: float | None = None
     observe_only: bool = False
     ignore_sources: tuple[IPv4Network | IPv6Network, ...] = ()

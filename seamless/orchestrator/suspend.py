@@ -98,7 +98,8 @@ def trim(parking: Parking) -> None:
     def has_room() -> bool:
         return cap is not None and cap.charged_bytes() + MIB < parking.settings.resident_target_bytes
 
-    working_set.prefetch(pid, parking.vm.working_set.ranked(pid, parking.rehearsed, touched), has_room)
+    pages = parking.vm.working_set
+    pages.keep(pid, pages.ranked(pid, parking.rehearsed, touched), has_room)
 
 
 def save(parking: Parking) -> None:

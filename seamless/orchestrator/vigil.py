@@ -5,11 +5,12 @@ import time
 
 from seamless.orchestrator.doze import doze
 from seamless.orchestrator.parking import Parking, TurnedRound
+from seamless.orchestrator.record import ParkRecord
 from seamless.protocol.errors import SeamlessError, UnknownVm
 
-_LOOK_SECONDS = 1.0
+_LOOK_SECONDS, _REMOTE_LOOK_SECONDS = 3.0, 1.0  # A sink server must first have been silent for a while.
 # libvirt's events prompt a look at once. This is for those that a restart of libvirtd swallowed.
-_ASK_LIBVIRT_SECONDS = 10.0
+_ASK_LIBVIRT_SECONDS = 30.0
 
 
 def keep(parking: Parking) -> None:
@@ -27,9 +28,14 @@ def keep(parking: Parking) -> None:
         elif time.monotonic() - asked > _ASK_LIBVIRT_SECONDS:
             asked = time.monotonic()
             _notice_interference(parking)
-        elif parking.attention.wait(_LOOK_SECONDS):
+        elif parking.attention.wait(_until_next_look(record)):
             parking.attention.clear()
             asked = 0.0
+
+
+def _until_next_look(record: ParkRecord) -> float:
+    usual = _REMOTE_LOOK_SECONDS if record.sink_server else _LOOK_SECONDS
+    return usual if record.alarm_at is None else min(usual, record.alarm_at - time.time())
 
 
 def _notice_interference(parking: Parking) -> None:

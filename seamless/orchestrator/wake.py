@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 from seamless.orchestrator import copies, faults
 from seamless.orchestrator.park import STEPS
 from seamless.orchestrator.parking import Parking
-from seamless.protocol import guest
 from seamless.protocol.errors import SeamlessError, UnknownVm
 
 log = logging.getLogger(__name__)
 _CLOCK_SECONDS = 3.0
-_LEARNING_SECONDS = 0.5
+_STALE_SECONDS = 0.25
+_SLOW_REPLY_SECONDS, _LEARNING_SECONDS = 1.0, 0.5
 _HEAD_START_SECONDS = 0.25
 _UNDO_ATTEMPTS = 5
 _RESTORE_ATTEMPTS = 3
@@ -37,15 +38,21 @@ def wake(parking: Parking) -> dict[str, float]:
 
     for group in groups:
         parking.gate.recall(group.token)
-    with ThreadPoolExecutor(1, "export") as exporter:
+    if parking.slept and parking.record.strategy == "swap":
+        parking.wanted_port = _wanted_port(parking)
+        arguments = (parking.record.hardware.pid, parking.wanted_port)
+        threading.Thread(target=parking.vm.working_set.fetch_spare, args=arguments, daemon=True).start()
+    with ThreadPoolExecutor(1, "export") as exporter, ThreadPoolExecutor(1, "clock") as clock:
+        # The request waits in the agent's channel, and is the first thing that the guest finds.
+        setting = clock.submit(_set_clock, parking) if was_paused and "save" not in parking.record.steps else None
         exports = {group.token: exporter.submit(copies.export, parking, group) for group in groups}
         if was_paused:
             with phase("resume"):
                 _resume(parking)
             with phase("clock"):
-                faults.point("wake.clock")
-                if parking.agent_is_there():
-                    parking.agent.tell(guest.SetClock(time.time_ns()), _CLOCK_SECONDS)
+                if not setting or phases["resume"] > _STALE_SECONDS:
+                    setting = clock.submit(_set_clock, parking)
+                setting.result()
         ports = parking.gate.open()
         copied_ports = {socket.local.port for group in groups for socket in group.sockets}
         if groups and ports and not parking.wanted and not ports & copied_ports:
@@ -62,6 +69,18 @@ def wake(parking: Parking) -> dict[str, float]:
                 else:
                     copies.abandon(parking, group, "the VM was stopped or reset while it was parked", everything=True)
     return phases
+
+
+def _wanted_port(parking: Parking) -> int:
+    wanted = (group for group in parking.record.groups if group.token in parking.wanted)
+    return min(
+        {socket.local.port for group in wanted for socket in group.sockets} or parking.gate.waiting_ports(), default=0
+    )
+
+
+def _set_clock(parking: Parking) -> None:
+    faults.point("wake.clock")
+    parking.set_clock(_CLOCK_SECONDS)
 
 
 def _resume(parking: Parking) -> None:
@@ -102,13 +121,13 @@ def tidy_up(parking: Parking) -> None:
     # A wake that no client was waiting for says nothing about what a client needs.
     learning = parking.slept and record.strategy == "swap" and trigger and trigger.kind in ("traffic", "copy")
     if learning:
-        parking.gate.replied.wait(_HEAD_START_SECONDS)
-        parking.vm.working_set.remember_wake(record.hardware.pid)
+        parking.gate.replied.wait(_SLOW_REPLY_SECONDS)
+        parking.vm.working_set.remember_wake(record.hardware.pid, parking.wanted_port)
     for step in reversed(STEPS):
         if step.name == "sink":  # The network is the VM's own again, and nothing else has disturbed its memory.
             if learning:
                 time.sleep(max(0, served_at + _LEARNING_SECONDS - time.monotonic()))
-                parking.vm.working_set.remember_wake(record.hardware.pid)
+                parking.vm.working_set.remember_aftermath(record.hardware.pid)
             for group in parking.copied:
                 copies.discard(parking, group)
         if step.name in parking.record.steps:

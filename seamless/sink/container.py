@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import math
 import socket
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -45,6 +47,7 @@ class Containers:
         self._image = image
         self._cgroup_parent = cgroup_parent
         self._owner = owner
+        self._listened_at = -math.inf
 
     @contextlib.contextmanager
     def _api(self, failure: type[SeamlessError] = SeamlessError) -> Iterator[docker.APIClient]:
@@ -61,11 +64,13 @@ class Containers:
             api.inspect_image(self._image)
 
     def is_listening(self) -> bool:
-        """A look at dockerd's socket, cheap enough for every second."""
-        if not self._docker_host.startswith("unix://"):
+        """A look at dockerd's socket, at most once a second however many ask."""
+        if not self._docker_host.startswith("unix://") or time.monotonic() - self._listened_at < 1:
             return True
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
-            return probe.connect_ex(self._docker_host.removeprefix("unix://")) in (0, errno.EAGAIN)
+            listening = probe.connect_ex(self._docker_host.removeprefix("unix://")) in (0, errno.EAGAIN)
+        self._listened_at = time.monotonic() if listening else -math.inf
+        return listening
 
     def start(self, name: str, memory_bytes: int) -> Sink:
         with self._api() as api:

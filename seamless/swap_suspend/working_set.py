@@ -4,21 +4,24 @@ They are read back into the swap cache but not mapped. So after the next wake, t
 it used, and the set follows the VM's habits instead of growing.
 """
 
+import bisect
 import contextlib
-import ctypes
 import itertools
 import math
 import mmap
 import os
+from array import array
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 from seamless.linux import libc
 from seamless.linux.libc import PAGE_BYTES
 from seamless.linux.memory import RESIDENT, areas_of, page_runs
 
-_REMEMBERED_LOOKS = 12
-_FADING, _GUESS_WORTH = 0.85, 0.3
+_REMEMBERED_WAKES = 6
+_FADING, _LATE_WORTH, _GUESS_WORTH = 0.8, 0.15, 0.2
+_MOST_GUESSED_PAGES = 4096
 _HUGE_PAGE_BYTES = 2 << 20
 _PAGES_AT_ONCE = 256
 _MOST_PAGES = 1 << 16
@@ -37,52 +40,79 @@ def mapped_pages(pid: int) -> list[int]:
     return pages
 
 
+@dataclass
+class _Wake:
+    port: int  # that its client wanted
+    early: Sequence[int]  # the pages that were mapped when the client had its answer
+    late: Sequence[int] = ()
+
+
 class WorkingSet:
     def __init__(self) -> None:
         self._pid = 0
-        self._wakes: deque[bytes] = deque(maxlen=_REMEMBERED_LOOKS)
+        self._wakes: deque[_Wake] = deque(maxlen=_REMEMBERED_WAKES)
+        self._spare: dict[int, list[array[int]]] = {}
 
-    def remember_wake(self, pid: int) -> None:
-        """A page that is mapped at several looks during one wake, and so was needed early, ranks higher."""
+    def remember_wake(self, pid: int, port: int) -> None:
         if pid != self._pid:
             self._pid = pid
             self._wakes.clear()
-        pages = mapped_pages(pid)
-        self._wakes.appendleft(bytes((ctypes.c_ulong * len(pages))(*pages)))
+        self._wakes.appendleft(_Wake(port, array("Q", mapped_pages(pid))))
+
+    def remember_aftermath(self, pid: int) -> None:
+        """A slow server may have answered only by now."""
+        if self._wakes and pid == self._pid:
+            self._wakes[0].late = array("Q", mapped_pages(pid))
 
     def ranked(self, pid: int, certain: Iterable[int], possible: Iterable[int]) -> list[int]:
         """First what every wake touches, then what recent wakes did, and last what only the rehearsal guessed at."""
         worth = dict.fromkeys(possible, _GUESS_WORTH)
         for age, wake in enumerate(self._wakes if pid == self._pid else ()):
-            for page in memoryview(wake).cast("Q"):
-                worth[page] = worth.get(page, 0) + _FADING**age
+            for pages, weight in ((wake.early, _FADING**age), (wake.late, _LATE_WORTH * _FADING**age)):
+                for page in pages:
+                    worth[page] = worth.get(page, 0) + weight
         worth.update(dict.fromkeys(certain, math.inf))
         return sorted(worth, key=worth.__getitem__, reverse=True)
 
+    def keep(self, pid: int, ranked: list[int], has_room: Callable[[], bool]) -> None:
+        """Only the cgroup can tell what a page costs: many are QEMU's own files, which all VMs share."""
+        kept = 0
+        while kept < len(ranked) and has_room():
+            read_back(pid, _vectors(ranked[kept : kept + _PAGES_AT_ONCE]))
+            kept += _PAGES_AT_ONCE
+        left_out = ranked[kept:]
+        self._spare = {0: _vectors(left_out[:_MOST_GUESSED_PAGES])}
+        for wake in reversed(self._wakes) if pid == self._pid else ():
+            self._spare[wake.port] = _vectors(set(wake.early).intersection(left_out))
 
-def prefetch(pid: int, ranked: list[int], has_room: Callable[[], bool]) -> None:
-    """Only the cgroup can tell what a page costs: many are QEMU's own files, which all VMs share."""
-    for first in range(0, len(ranked), _PAGES_AT_ONCE):
-        if not has_room():
-            return
-        _read_back(pid, sorted(ranked[first : first + _PAGES_AT_ONCE]))
+    def fetch_spare(self, pid: int, port: int) -> None:
+        """Start reading what the last wake for this port used and did not fit, ahead of the guest's own faults."""
+        spare, self._spare = self._spare, {}
+        with contextlib.suppress(OSError):
+            read_back(pid, spare.get(port, spare.get(0, [])))
 
 
-def _read_back(pid: int, pages: list[int]) -> None:
-    runs: list[list[int]] = []
-    for page in pages:
-        if runs and sum(runs[-1]) == page:
-            runs[-1][1] += PAGE_BYTES
+def _vectors(pages: Iterable[int]) -> "list[array[int]]":
+    """Runs of pages, as the kernel's iovecs."""
+    runs = array("Q")
+    for page in sorted(pages):
+        if runs and runs[-2] + runs[-1] == page:
+            runs[-1] += PAGE_BYTES
         else:
-            runs.append([page, PAGE_BYTES])
+            runs.extend((page, PAGE_BYTES))
+    return [runs[first : first + 2 * _PAGES_AT_ONCE] for first in range(0, len(runs), 2 * _PAGES_AT_ONCE)]
+
+
+def read_back(pid: int, vectors: "Iterable[array[int]]") -> None:
     handle = libc.syscall(libc.Call.PIDFD_OPEN, pid, 0)
     try:
-        while runs:
-            vectors = (ctypes.c_ulong * (2 * len(runs)))(*itertools.chain(*runs))
-            advised = 0
-            with contextlib.suppress(OSError):
-                advised = libc.syscall(libc.Call.PROCESS_MADVISE, handle, vectors, len(runs), mmap.MADV_WILLNEED, 0)
-            done = sum(total <= advised for total in itertools.accumulate(length for _, length in runs))
-            del runs[: done + (done < len(runs))]  # The call ends at a run that has been unmapped since.
+        for runs in vectors:
+            while runs:
+                advised, count = 0, len(runs) // 2
+                with contextlib.suppress(OSError):
+                    address = runs.buffer_info()[0]
+                    advised = libc.syscall(libc.Call.PROCESS_MADVISE, handle, address, count, mmap.MADV_WILLNEED, 0)
+                done = bisect.bisect(list(itertools.accumulate(runs[1::2])), advised)
+                runs = runs[2 * (done + 1) :]  # The call ends at a run that has been unmapped since.
     finally:
         os.close(handle)

@@ -37,7 +37,8 @@ def main():
         Path("/run/agent.pid").write_text(str(agent))
         while os.wait()[0] != agent:
             pass
-        time.sleep(0.3)
+        pause = Path("/run/restart-seconds")
+        time.sleep(float(pause.read_text()) if pause.exists() else 0.3)
 
 
 if __name__ == "__main__":

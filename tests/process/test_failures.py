@@ -90,6 +90,7 @@ def test_an_agent_that_was_killed_while_its_gateways_were_frozen_grafts_them(vm)
     vm.park()
     assert ask(link, "set colour pink") == "stored"
     agent = (vm.root / "run/agent.pid").read_text()
+    (vm.root / "run/restart-seconds").write_text("3")
     run("nsenter", f"--target={vm.pid}", "--pid", "sh", "-c", f"kill -9 {agent}")
     vm.wake()
     assert ask(link, "get colour") == "pink"

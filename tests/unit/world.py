@@ -103,7 +103,8 @@ class Agent(Part):
         pass
 
     def ask(self, request, _reply=None, _timeout_seconds=0):
-        self.world.expect(self.world.machine.now == "running", f"{request} was sent to a VM that did not run")
+        waits = isinstance(request, guest.SetClock) and self.world.machine.now == "paused"
+        self.world.expect(waits or self.world.machine.now == "running", f"{request} was sent to a VM that did not run")
         reply = self._answer(request)
         self.world.point(f"agent.{type(request).__name__}", NoAnswer)
         return reply
@@ -263,7 +264,7 @@ class World:
             (procfs, "meminfo_bytes", lambda _: 1 << 40),
             (balloon, "worthwhile_bytes", lambda *_: 256 * MIB),
             (working_set, "mapped_pages", lambda _: []),
-            (working_set, "prefetch", nothing),
+            (working_set, "read_back", nothing),
             (Cap, "of", lambda _: Cap(str(self.folder), {})),
             (Cap, "squeeze", squeeze),
             (Cap, "lift", lambda _: setattr(self, "capped", False)),
