@@ -3,13 +3,15 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from pathlib import Path
 
 import libvirt
 
+from benchmarks import restore_in_guest
+from benchmarks.report import Sample
 from seamless.client import Client
-from seamless.lab import layout
-from seamless.lab.clients import http_get
+from seamless.lab import guests, layout
+from seamless.lab.clients import Login, http_get
 from seamless.lab.layout import Station
 from seamless.linux import cgroups, procfs
 from seamless.linux.waiting import wait_until
@@ -18,15 +20,6 @@ from seamless.swap_suspend.cap import Cap
 
 Request = Callable[[], float]  # returns the seconds from its first packet to the first byte of the reply
 _ASLEEP_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class Sample:
-    seconds: float
-    resident_bytes: int
-    phases: dict[str, float] = field(default_factory=dict)
-    park_seconds: float = 0.0
-    sink_bytes: int = 0
 
 
 def http(station: Station, port: int = 80, path: str = "/") -> Request:
@@ -53,6 +46,9 @@ class Guest:
 
     def swapped_bytes(self) -> int:
         return procfs.size_bytes(procfs.fields(f"/proc/{self._pid()}/status")["VmSwap"])
+
+    def major_faults(self) -> int:
+        return int(procfs.text(f"/proc/{self._pid()}/stat").rpartition(")")[2].split()[9])
 
     def awake(self, request: Request) -> Sample:
         request()
@@ -86,6 +82,20 @@ class Guest:
         self._domain.create()
         return Sample(time.monotonic() - started + request(), 0)
 
+    def checkpoint(self, login: Login) -> None:
+        """Of the process that a park would copy for this login."""
+        script, pid = Path(restore_in_guest.__file__).read_bytes(), login.run("echo $PPID")
+        guests.ssh(self.station.name, f"PYTHONPATH=$(command -v seamless-agent) python3 - {pid}", script, 300)
+
+    def criu_restore(self, login: Login) -> Sample:
+        """Timed in the guest. Each restore follows an untimed one, which brings CRIU back from the host's swap."""
+        printed = login.run(
+            f"{restore_in_guest.RESTORE} 2>/dev/null && {restore_in_guest.RESTORE} && echo restored"
+        ).split()
+        if printed[-1] != "restored":
+            raise SeamlessError(f"criu restore failed in the guest: {' '.join(printed)}")
+        return Sample(float(printed[-2]), self.charged_bytes())
+
     def park(self) -> float:
         started = time.monotonic()
         self.api.park(self.station.name)
@@ -97,10 +107,12 @@ class Guest:
         parked = self.api.status(name)
         if parked.state != "parked":
             raise SeamlessError(f"{name} woke before its request: {parked.last_wake}")
-        seconds = request()
+        faults = self.major_faults()
+        seconds, faults = request(), self.major_faults() - faults
         self.settle()
         wake = self.api.status(name).last_wake
-        return Sample(seconds, parked.resident_bytes, wake.phases if wake else {}, park_seconds, parked.sink_bytes)
+        phases = wake.phases if wake else {}
+        return Sample(seconds, parked.resident_bytes, phases, park_seconds, parked.sink_bytes, faults)
 
     def settle(self) -> None:
         """Until the daemon has tidied up after the wake."""

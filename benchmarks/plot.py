@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmarks.contenders import Sample
+from benchmarks.report import Sample
 
 
 def plot(results: dict[str, list[Sample]], machine: str, target: Path) -> None:

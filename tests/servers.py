@@ -120,6 +120,39 @@ SERVERS = {
     "nginx": Server("nginx", 80, "true", "nginx", http_client(80, "/", "<html")),
     "Redis": Server("redis-server", 6379, "true", "redis-server --protected-mode no --dir /tmp", Redis),
 }
+PACKAGES = (
+    "dropbear-bin",
+    "vsftpd",
+    "lighttpd",
+    "php-cgi",
+    "apache2",
+    "libapache2-mod-php",
+    "tomcat10",
+    "redis-server",
+)
+UNITS = {
+    "vsftpd": "vsftpd",
+    "Lighttpd with PHP": "lighttpd",
+    "Apache 2 with PHP": "apache2",
+    "Tomcat": "tomcat10",
+    "nginx": "nginx",
+}
+
+
+def stop_all(vm):
+    vm.run(f"systemctl stop redis-server {' '.join(UNITS.values())}; systemctl reset-failed")
+
+
+def start_in_vm(vm, name):
+    """From its own systemd unit, until the VM's `opened` is closed."""
+    server, unit = SERVERS[name], UNITS.get(name, "trial")
+    if name != "OpenSSH":
+        start = f"systemctl start {unit}" if name in UNITS else f"systemd-run -u {unit} {server.command}"
+        ready = f"until ss -Hltn sport = :{server.port} | grep -q .; do sleep 1; done"
+        vm.run(f"{server.setup}; {start}; {ready}", timeout=600)
+        vm.opened.callback(vm.run, f"systemctl stop {unit}")
+    if name == "Tomcat":  # It listens long before it has deployed its applications.
+        vm.run("until grep -qs 'Server startup' /var/log/tomcat10/catalina*; do sleep 2; done", timeout=900)
 
 
 def park_with_and_without_a_connection(vm, server):

@@ -1,0 +1,63 @@
+"""Measure wakes and memory against the targets. Each suite brings up a lab of its own."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import crowd, large, servers, sinks, wake
+from benchmarks.plot import plot
+from benchmarks.report import Report, summarise
+from seamless.lab import guests
+from seamless.lab.take_down import take_down
+from seamless.linux import procfs
+from seamless.protocol.errors import SeamlessError
+
+SUITES: dict[str, Callable[[int], Report]] = {
+    "wake": wake.measure,
+    "servers": servers.measure,
+    "large": large.measure,
+    "crowd": crowd.measure,
+    "sinks": sinks.measure,
+}
+
+
+def publish(suite: str, report: Report, folder: Path) -> None:
+    machine = f"{procfs.fields('/proc/cpuinfo')['model name']}, {guests.accelerator()}"
+    summary = {name: summarise(samples) for name, samples in report.samples.items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    whole = {"machine": machine, "summary": summary, **dataclasses.asdict(report)}
+    (folder / f"{suite}.json").write_text(json.dumps(whole, indent=1))
+    if suite == "wake":
+        plot({name: report.samples[name] for name in wake.PLOTTED}, machine, folder / "wake.svg")
+    print(f"{suite}: {machine}")
+    for name, figures in summary.items():
+        print(f"  {name:32}", *(f"{key}={value:.1f}" for key, value in figures.items() if value))
+    for name, fact in report.facts.items():
+        print(f"  {name}: {fact}")
+    for each in report.targets:
+        verdict = "met" if each.measured <= each.most else "MISSED"
+        print(f"  {verdict:7}{each.name}: {each.measured:.2f} against {each.most:.2f}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} or all; wake by default")
+    parser.add_argument("--rounds", type=int, default=30, choices=range(1, 1001), metavar="N")
+    parser.add_argument("--output", type=Path, default=Path("benchmark-results"), metavar="DIRECTORY")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - {*SUITES, "all"}:
+        parser.error(f"there is no suite {min(unknown)!r}; choose from {', '.join(SUITES)}")
+    for suite in SUITES if "all" in options.suites else options.suites or ["wake"]:
+        try:
+            publish(suite, SUITES[suite](options.rounds), options.output)
+        except SeamlessError as error:
+            sys.exit(f"The suite {suite} failed: {error}")
+        finally:
+            take_down()
+
+
+if __name__ == "__main__":
+    main()
