@@ -16,6 +16,8 @@
     state: "{{ 'present' if seamless_authorised else 'absent' }}"
     create: "{{ seamless_authorised != '' }}"
     mode: "{{ '0600' if seamless_authorised else omit }}"
+  register: seamless_edit
+  failed_when: seamless_edit is failed and seamless_edit.rc | default(0) != seamless_no_such_file
   vars:
     seamless_authorised: >-
       {{ lookup('ansible.builtin.template', 'authorized_keys.j2') | default('', true)

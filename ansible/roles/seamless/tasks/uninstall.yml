@@ -32,6 +32,8 @@
     marker: "# {mark} SEaMLESS"
     state: absent
   loop: [/root/.ssh/authorized_keys, "{{ seamless_known_hosts }}"]
+  register: seamless_edit
+  failed_when: seamless_edit is failed and seamless_edit.rc | default(0) != seamless_no_such_file
 
 # Folders that the inventory names may hold the operator's own files, so only those named for SEaMLESS go.
 - name: Remove the files

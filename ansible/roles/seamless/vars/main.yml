@@ -13,6 +13,7 @@ seamless_package_sets:
   etcd: [etcd-client, etcd-server, openssl]
   fleet: [openssl]
 
+seamless_no_such_file: 257  # blockinfile's status, even when it is to remove a block
 seamless_config: /etc/seamless/seamless.toml
 seamless_program: "{{ seamless_root }}/current/bin/seamless"
 seamless_release_folder: "{{ seamless_root }}/releases/{{ seamless_release }}"
