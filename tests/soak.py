@@ -52,7 +52,7 @@ class Soak:
         self.traffic = NumberedTraffic(vm, self.seed, mean_gap_seconds)
         self.keeper = vm.connect(7000)
         self.keeper.settimeout(150)
-        self.login = vm.login()  # With no keep-alives it is silent in the sink, so it must survive every fault.
+        self.login = vm.login("-oServerAliveInterval=0")  # Silent in the sink, so it must survive every fault.
         self.shell = self.login.run("KEPT=yes; echo $$ $KEPT")
         self.digest = ask(self.keeper, "grow 2")
 

@@ -19,6 +19,8 @@ from seamless.orchestrator.agent_bundle import build_agent, install_script
 from seamless.protocol.errors import SeamlessError
 
 _TRANSLATION_MIB = 256
+# Under QEMU 7.2's emulation, cmpxchg16b can leave garbage in the flags register, and the guest's kernel then panics.
+_EMULATED_CPU = "<cpu mode='custom'><model>qemu64</model><feature policy='disable' name='cx16'/></cpu>"
 
 
 def accelerator() -> str:
@@ -43,7 +45,7 @@ def domain_xml(vm: layout.Station, image: Path, memory_mib: int, network: str) -
         <cmdline>root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 systemd.hostname={vm.name}</cmdline>
       </os>
       <features><acpi/>{features}</features>
-      {"<cpu mode='host-passthrough'/>" if kvm else ""}
+      {"<cpu mode='host-passthrough'/>" if kvm else _EMULATED_CPU}
       <devices>
         <disk type='file' device='disk'>
           <driver name='qemu' type='qcow2' cache='unsafe'/>

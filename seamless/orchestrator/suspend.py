@@ -46,13 +46,15 @@ def lift(parking: Parking) -> None:
 
 
 def rehearse(parking: Parking) -> None:
-    """Empty the VM, then go through a wake, so that what is mapped afterwards is what a wake touches."""
+    """Empty the VM, then go through a wake, so that what is mapped afterwards is what a wake touches.
+
+    The clock is not set: what systemd does about that can wait until the client has its answer.
+    """
     token = secrets.token_hex(8)
     delta = parking.agent.ask(guest.PrepareRehearsal(token), Delta)
     parking.machine.pause()
     _squeeze(parking, _FLOOR_BYTES)
     parking.machine.resume()
-    parking.agent.tell(guest.SetClock(time.time_ns()))
     for nic in parking.nics:
         own = (
             each
@@ -98,8 +100,7 @@ def trim(parking: Parking) -> None:
     def has_room() -> bool:
         return cap is not None and cap.charged_bytes() + MIB < parking.settings.resident_target_bytes
 
-    pages = parking.vm.working_set
-    pages.keep(pid, pages.ranked(pid, parking.rehearsed, touched), has_room)
+    parking.vm.working_set.keep(pid, parking.rehearsed, touched, has_room)
 
 
 def save(parking: Parking) -> None:

@@ -79,7 +79,7 @@ class Copy:
         if not os.WIFSTOPPED(status):
             self._running.discard(tid)
             self.ended = True
-            return "was killed, perhaps for want of memory"
+            return "was killed (perhaps for want of memory)"
         registers, event, attempt = ptrace.registers(tid), status >> 16, ""
         name = calls.NAMES.get(registers.orig_rax, f"system call {registers.orig_rax}")
         if event == ptrace.EVENT_SECCOMP:

@@ -1,7 +1,8 @@
 """The pages of QEMU that a wake needs: those that the rehearsal touched, and those that recent wakes used.
 
-They are read back into the swap cache but not mapped. So after the next wake, the mapped pages are exactly those that
-it used, and the set follows the VM's habits instead of growing.
+They are read back into the swap cache. Those that are all but sure to be used are also mapped, which spares the wake a
+fault for each. The rest are not, so being mapped after the next wake shows that it used them. A share of the sure ones
+is left unmapped each time too, so the set follows the VM's habits instead of growing.
 """
 
 import bisect
@@ -12,16 +13,17 @@ import mmap
 import os
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from seamless.linux import libc
 from seamless.linux.libc import PAGE_BYTES
-from seamless.linux.memory import RESIDENT, areas_of, page_runs
+from seamless.linux.memory import RESIDENT, ProcessMemory, areas_of, page_runs
 
 _REMEMBERED_WAKES = 6
 _FADING, _LATE_WORTH, _GUESS_WORTH = 0.8, 0.15, 0.2
 _MOST_GUESSED_PAGES = 4096
+_TESTED_ONE_IN = 6
 _HUGE_PAGE_BYTES = 2 << 20
 _PAGES_AT_ONCE = 256
 _MOST_PAGES = 1 << 16
@@ -51,18 +53,23 @@ class WorkingSet:
     def __init__(self) -> None:
         self._pid = 0
         self._wakes: deque[_Wake] = deque(maxlen=_REMEMBERED_WAKES)
+        self._parks = 0
+        self._presumed: Collection[int] = ()  # mapped at the park for the rehearsal's sake alone
         self._spare: dict[int, list[array[int]]] = {}
 
     def remember_wake(self, pid: int, port: int) -> None:
         if pid != self._pid:
             self._pid = pid
             self._wakes.clear()
-        self._wakes.appendleft(_Wake(port, array("Q", mapped_pages(pid))))
+        self._wakes.appendleft(_Wake(port, self._used(pid)))
 
     def remember_aftermath(self, pid: int) -> None:
         """A slow server may have answered only by now."""
         if self._wakes and pid == self._pid:
-            self._wakes[0].late = array("Q", mapped_pages(pid))
+            self._wakes[0].late = self._used(pid)
+
+    def _used(self, pid: int) -> Sequence[int]:
+        return array("Q", set(mapped_pages(pid)).difference(self._presumed))
 
     def ranked(self, pid: int, certain: Iterable[int], possible: Iterable[int]) -> list[int]:
         """First what every wake touches, then what recent wakes did, and last what only the rehearsal guessed at."""
@@ -74,22 +81,39 @@ class WorkingSet:
         worth.update(dict.fromkeys(certain, math.inf))
         return sorted(worth, key=worth.__getitem__, reverse=True)
 
-    def keep(self, pid: int, ranked: list[int], has_room: Callable[[], bool]) -> None:
+    def keep(self, pid: int, certain: Sequence[int], possible: Iterable[int], has_room: Callable[[], bool]) -> None:
         """Only the cgroup can tell what a page costs: many are QEMU's own files, which all VMs share."""
-        kept = 0
+        ranked, kept = self.ranked(pid, certain, possible), 0
         while kept < len(ranked) and has_room():
             read_back(pid, _vectors(ranked[kept : kept + _PAGES_AT_ONCE]))
             kept += _PAGES_AT_ONCE
-        left_out = ranked[kept:]
+        left_out, habitual = ranked[kept:], self._habitual(pid)
+        self._presumed = array("Q", set(certain) - habitual)
+        map_pages(pid, sorted(habitual.union(certain).intersection(ranked[:kept])))
         self._spare = {0: _vectors(left_out[:_MOST_GUESSED_PAGES])}
         for wake in reversed(self._wakes) if pid == self._pid else ():
             self._spare[wake.port] = _vectors(set(wake.early).intersection(left_out))
+
+    def _habitual(self, pid: int) -> set[int]:
+        """The pages of both of the last two wakes, less the share whose turn it is to be put to the test."""
+        if pid != self._pid or len(self._wakes) < 2:
+            return set()
+        self._parks += 1
+        both = set(self._wakes[0].early).intersection(self._wakes[1].early)
+        return {page for page in both if (page // PAGE_BYTES + self._parks) % _TESTED_ONE_IN}
 
     def fetch_spare(self, pid: int, port: int) -> None:
         """Start reading what the last wake for this port used and did not fit, ahead of the guest's own faults."""
         spare, self._spare = self._spare, {}
         with contextlib.suppress(OSError):
             read_back(pid, spare.get(port, spare.get(0, [])))
+
+
+def map_pages(pid: int, pages: Iterable[int]) -> None:
+    with contextlib.suppress(OSError), ProcessMemory(pid) as memory:
+        for page in pages:
+            with contextlib.suppress(OSError):
+                memory.read(page, 1)
 
 
 def _vectors(pages: Iterable[int]) -> "list[array[int]]":
