@@ -90,3 +90,4 @@ class About:
     protocol: int
     pid: int
     notices: tuple[Notice, ...]
+    release: str = ""  # its version, and where that is installed

@@ -25,6 +25,7 @@ from seamless.protocol import framing
 from seamless.protocol import tracer as messages
 from seamless.protocol.errors import BadMessage, SeamlessError
 from seamless.protocol.guest import Done
+from seamless.protocol.release import INSTALLED
 from seamless.sink.copy import Copy
 from seamless.sink.group import UNREAD_SECONDS, Group
 
@@ -149,7 +150,7 @@ class Tracer:
     def _subscribe(self, link: socket.socket) -> messages.About:
         self._subscribers.append(link)
         notices = tuple(group.notice for group in self._groups.values())
-        return messages.About(messages.TRACER_PROTOCOL, os.getpid(), notices)
+        return messages.About(messages.TRACER_PROTOCOL, os.getpid(), notices, INSTALLED)
 
     def _notify(self, notice: messages.Notice) -> None:
         for link in self._subscribers:

@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -16,6 +18,7 @@ from seamless.linux.systemd import environment_for_children
 from seamless.protocol import codec, framing
 from seamless.protocol.caller import Caller
 from seamless.protocol.errors import SeamlessError
+from seamless.protocol.release import INSTALLED
 from seamless.protocol.tracer import About, Notice, Subscribe
 
 log = logging.getLogger(__name__)
@@ -73,7 +76,10 @@ class TracerLink:
             for frame in reader.feed(data):
                 if frame.kind == About.__name__:
                     about = codec.unpack(About, frame.body)
-                    self._pid = about.pid
+                    is_first, self._pid = not self._pid, about.pid
+                    if is_first and about.release != INSTALLED and not about.notices:
+                        os.kill(about.pid, signal.SIGTERM)  # It has no copies, so this release's can take over.
+                        continue
                     self._connected.set()
                     self._on_connect(about.notices)
                 else:

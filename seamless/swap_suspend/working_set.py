@@ -21,7 +21,7 @@ from seamless.linux.libc import PAGE_BYTES
 from seamless.linux.memory import RESIDENT, ProcessMemory, areas_of, page_runs
 
 _REMEMBERED_WAKES = 6
-_FADING, _LATE_WORTH, _GUESS_WORTH = 0.8, 0.15, 0.2
+_FADING, _REHEARSED_WORTH, _LATE_WORTH, _GUESS_WORTH = 0.8, 0.3, 0.1, 0.2
 _MOST_GUESSED_PAGES = 4096
 _TESTED_ONE_IN = 6
 _HUGE_PAGE_BYTES = 2 << 20
@@ -54,6 +54,7 @@ class WorkingSet:
         self._pid = 0
         self._wakes: deque[_Wake] = deque(maxlen=_REMEMBERED_WAKES)
         self._parks = 0
+        self._rehearsed: Sequence[int] = ()
         self._presumed: Collection[int] = ()  # mapped at the park for the rehearsal's sake alone
         self._spare: dict[int, list[array[int]]] = {}
 
@@ -71,9 +72,9 @@ class WorkingSet:
     def _used(self, pid: int) -> Sequence[int]:
         return array("Q", set(mapped_pages(pid)).difference(self._presumed))
 
-    def ranked(self, pid: int, certain: Iterable[int], possible: Iterable[int]) -> list[int]:
-        """First what every wake touches, then what recent wakes did, and last what only the rehearsal guessed at."""
-        worth = dict.fromkeys(possible, _GUESS_WORTH)
+    def _ranked(self, pid: int, certain: set[int], rehearsed: Iterable[int], possible: Iterable[int]) -> list[int]:
+        """First what every wake touches, then what recent wakes did, and last what only a rehearsal points to."""
+        worth = dict.fromkeys(possible, _GUESS_WORTH) | dict.fromkeys(rehearsed, _REHEARSED_WORTH)
         for age, wake in enumerate(self._wakes if pid == self._pid else ()):
             for pages, weight in ((wake.early, _FADING**age), (wake.late, _LATE_WORTH * _FADING**age)):
                 for page in pages:
@@ -81,14 +82,16 @@ class WorkingSet:
         worth.update(dict.fromkeys(certain, math.inf))
         return sorted(worth, key=worth.__getitem__, reverse=True)
 
-    def keep(self, pid: int, certain: Sequence[int], possible: Iterable[int], has_room: Callable[[], bool]) -> None:
+    def keep(self, pid: int, rehearsed: Sequence[int], possible: Iterable[int], has_room: Callable[[], bool]) -> None:
         """Only the cgroup can tell what a page costs: many are QEMU's own files, which all VMs share."""
-        ranked, kept = self.ranked(pid, certain, possible), 0
+        # One rehearsal alone also has whatever else the guest happened to do meanwhile.
+        certain, self._rehearsed = set(rehearsed).intersection(self._rehearsed or rehearsed), rehearsed
+        ranked, kept = self._ranked(pid, certain, rehearsed, possible), 0
         while kept < len(ranked) and has_room():
             read_back(pid, _vectors(ranked[kept : kept + _PAGES_AT_ONCE]))
             kept += _PAGES_AT_ONCE
         left_out, habitual = ranked[kept:], self._habitual(pid)
-        self._presumed = array("Q", set(certain) - habitual)
+        self._presumed = array("Q", certain - habitual)
         map_pages(pid, sorted(habitual.union(certain).intersection(ranked[:kept])))
         self._spare = {0: _vectors(left_out[:_MOST_GUESSED_PAGES])}
         for wake in reversed(self._wakes) if pid == self._pid else ():

@@ -39,6 +39,7 @@ def test_a_wake_on_a_full_host_ends_on_another_host_and_a_drain_brings_it_back(v
     assert [seamless("drain", host, "--undo").returncode for host in ("host2", "host3")] == [0, 0]
 
 
+@pytest.mark.long
 def test_virsh_migrate_of_a_parked_vm_is_called_off_and_then_works(vm):
     login = vm.login(*PATIENT)
     shell = login.run(f"KEPT=yes; {WHO}")

@@ -102,6 +102,7 @@ def test_a_cut_link_wakes_the_vm_and_the_old_sink_never_answers_again(store, vm)
         datagrams.recv(100)
 
 
+@pytest.mark.long
 def test_when_only_the_tunnel_is_cut_nothing_is_lost(store, vm):
     link = vm.connect(7000)
     park_on_host2(vm)
@@ -116,6 +117,7 @@ def test_when_only_the_tunnel_is_cut_nothing_is_lost(store, vm):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.long
 def test_a_restart_of_the_sink_server_loses_nothing(store, vm, ending):
     link = vm.connect(7000)
     park_on_host2(vm)
@@ -125,6 +127,7 @@ def test_a_restart_of_the_sink_server_loses_nothing(store, vm, ending):
     assert ask(link, "get signal") == ending.name
 
 
+@pytest.mark.long
 def test_a_restart_of_the_daemon_loses_nothing(store, vm):
     link = vm.connect(7000)
     park_on_host2(vm)
@@ -134,6 +137,7 @@ def test_a_restart_of_the_daemon_loses_nothing(store, vm):
     eventually(vm.answers)
 
 
+@pytest.mark.long
 def test_a_server_that_cannot_be_reached_is_passed_over(vm):
     vm.policy(sink_servers="host3:2222, host2")
     park_on_host2(vm)

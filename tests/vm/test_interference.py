@@ -41,7 +41,7 @@ def test_a_parked_vm_survives_a_killed_service(vm, service):
 
 def test_the_rescue_wakes_a_vm_with_no_daemon(vm, bridge_kind):
     login = vm.login(*PATIENT)
-    vm.park()
+    vm.park(strategy="ram")
     vm.stays_parked(3)
     on_host = (*layout.on_host(), sys.executable, "-m", "seamless")
     assert "another daemon is using" in seamless("wake", "--all", "--rescue", program=on_host).stderr
@@ -55,6 +55,7 @@ def test_the_rescue_wakes_a_vm_with_no_daemon(vm, bridge_kind):
     eventually(vm.answers)
 
 
+@pytest.mark.long
 def test_wake_all_refuses_what_does_not_fit_or_saves_it(vm):
     login = vm.login(*PATIENT)
     vm.park()

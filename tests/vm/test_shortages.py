@@ -31,6 +31,7 @@ def test_on_cgroup_v2_a_cap_that_cannot_be_reached_kills_nothing(vm):
     assert outcomes == {"memory.reclaim": unharmed, "memory.high": unharmed, "memory.max": -9}
 
 
+@pytest.mark.long
 def test_swap_that_runs_out_in_the_middle_of_a_park_undoes_it(vm):
     """The machine's swap is others' too, so this VM's cgroup loses the use of it instead."""
     login = vm.login(*PATIENT)
@@ -51,6 +52,7 @@ def test_swap_that_runs_out_in_the_middle_of_a_park_undoes_it(vm):
     assert login.run("echo unharmed") == "unharmed"
 
 
+@pytest.mark.long
 def test_a_guest_without_a_balloon_driver_parks_all_the_same(vm):
     login = vm.login(*PATIENT)
     login.run("python3 -c 'b\"x\" * (400 << 20)'; modprobe -r virtio_balloon")
@@ -60,6 +62,7 @@ def test_a_guest_without_a_balloon_driver_parks_all_the_same(vm):
     assert login.run("echo unharmed") == "unharmed"
 
 
+@pytest.mark.long
 def test_no_park_starts_while_a_filesystem_is_frozen(vm):
     login = vm.login(*PATIENT)
     login.run("fsfreeze --freeze /")

@@ -1,0 +1,84 @@
+"""Which of a paused VM's pages are kept, mapped and fetched at the wake."""
+
+import itertools
+import mmap
+import os
+
+import pytest
+
+from seamless.linux.memory import RESIDENT, areas_of, page_runs
+from seamless.swap_suspend import working_set
+from seamless.swap_suspend.working_set import WorkingSet
+
+PAGE = mmap.PAGESIZE
+
+
+def block(number):
+    return {(number * 256 + page) * PAGE for page in range(256)}
+
+
+class Qemu:
+    def __init__(self, monkeypatch):
+        self.pages, self.cached, self.mapped = WorkingSet(), set(), set()
+        monkeypatch.setattr(working_set, "mapped_pages", lambda _: list(self.mapped))
+        monkeypatch.setattr(working_set, "map_pages", lambda _, pages: self.mapped.update(pages))
+        monkeypatch.setattr(working_set, "read_back", self._read_back)
+
+    def _read_back(self, _pid, vectors):
+        numbers = itertools.chain(*vectors)
+        for start, length in zip(numbers, numbers, strict=True):
+            self.cached.update(range(start, start + length, PAGE))
+
+    def park(self, rehearsed, blocks):
+        self.cached, self.mapped = set(), set()
+        self.pages.keep(1, sorted(rehearsed), (), lambda: len(self.cached) < blocks * 256)
+
+    def wake(self, port, used):
+        self.mapped |= used
+        self.pages.remember_wake(1, port)
+
+
+@pytest.fixture
+def qemu(monkeypatch):
+    return Qemu(monkeypatch)
+
+
+def test_what_one_rehearsal_happened_to_touch_does_not_displace_what_wakes_use(qemu):
+    qemu.park(block(0), 2)
+    qemu.wake(80, block(0) | block(9))
+    qemu.park(block(0) | block(1), 2)
+    assert qemu.cached == block(0) | block(9)
+
+
+def test_pages_that_wakes_stop_using_are_dropped_although_they_were_mapped(qemu):
+    for used in [block(1)] * 3:
+        qemu.park(block(0), 3)
+        qemu.wake(80, used)
+    qemu.park(block(0), 3)
+    assert 0.8 < len(qemu.mapped & block(1)) / 256 < 1
+    for used in [block(2)] * 12:
+        qemu.wake(80, used)
+        qemu.park(block(0), 3)
+    assert qemu.cached == block(0) | block(2)
+
+
+def test_what_did_not_fit_is_fetched_when_its_port_is_wanted(qemu):
+    for port, used in ((22, block(1)), (443, block(2)), (80, block(3))):
+        qemu.park(block(0), 2)
+        qemu.wake(port, used)
+    qemu.park(block(0), 2)
+    assert qemu.cached == block(0) | block(3)
+    qemu.pages.fetch_spare(1, 22)
+    assert qemu.cached == block(0) | block(3) | block(1)
+
+
+def test_pages_are_mapped_in_a_real_process_and_holes_are_passed_over(tmp_path):
+    (tmp_path / "memory").write_bytes(b"x" * PAGE)
+    with (tmp_path / "memory").open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):
+        pid = os.getpid()
+        maps = open(f"/proc/{pid}/maps").read().splitlines()  # noqa: SIM115
+        start = int(next(line for line in maps if str(tmp_path) in line).partition("-")[0], 16)
+        area = [each for each in areas_of(pid) if each.start == start]
+        assert not list(page_runs(pid, area, RESIDENT))
+        working_set.map_pages(pid, [PAGE, start])
+        assert list(page_runs(pid, area, RESIDENT)) == [(start, start + PAGE)]
