@@ -10,7 +10,7 @@ from pathlib import Path
 from seamless.lab import fleet, layout, network
 from seamless.linux import libc
 
-_QEMU_CONF = """
+QEMU_CONF = """
 user = "root"
 group = "root"
 security_driver = "none"
@@ -39,7 +39,7 @@ def _isolate(host: layout.Host) -> None:
         private.mkdir(parents=True, exist_ok=True)
         Path(folder).mkdir(exist_ok=True)
         libc.mount(private, folder, flags=libc.MS_BIND)
-    Path("/etc/libvirt/qemu.conf").write_text(_QEMU_CONF)
+    Path("/etc/libvirt/qemu.conf").write_text(QEMU_CONF)
     Path("/etc/libvirt/libvirtd.conf").write_text(_LIBVIRTD_CONF.format(host.number))
     (host.run / layout.NAME).mkdir()  # So that paths under RUN mean the same inside and outside.
     libc.mount(layout.RUN, host.run / layout.NAME, flags=libc.MS_BIND)

@@ -135,4 +135,4 @@ class CallerView:
         return name
 
     def _redact(self, status: VmStatus) -> VmStatus:
-        return status if self._operator else replace(status, shared_bytes=0)
+        return status if self._operator else replace(status, shared_bytes=0, sink_server=None)

@@ -191,7 +191,7 @@ class Daemon:
         return self.host.events.read(follow)
 
     def examine(self, name: str) -> list[Finding]:
-        return reports.findings(self.lifecycle(name), self.settings(name))
+        return reports.findings(self.host, self.lifecycle(name), self.settings(name))
 
     def reload(self) -> None:
         fresh, current = load_config(self._config_path), self.config.daemon

@@ -52,6 +52,7 @@ def status(host: Host, lifecycle: Lifecycle, settings: VmSettings) -> VmStatus:
         shared_bytes=host.bay.tracer.resident_bytes() + host.bay.files.size_bytes(),
         strategy=record.strategy,
         parked_at=record.parked_at,
+        sink_server=record.sink_server or None,
     )
 
 
@@ -70,7 +71,7 @@ def explanation(lifecycle: Lifecycle, now: VmStatus, why_awake: Callable[[str], 
     return Explanation(now.name, now.state, reason, now.last_wake)
 
 
-def findings(lifecycle: Lifecycle, settings: VmSettings) -> list[Finding]:
+def findings(host: Host, lifecycle: Lifecycle, settings: VmSettings) -> list[Finding]:
     name, cycle = lifecycle.vm.name, lifecycle.cycle
     try:
         record = cycle.parking.record if cycle and cycle.state != "running" else lifecycle.check(settings)
@@ -81,6 +82,9 @@ def findings(lifecycle: Lifecycle, settings: VmSettings) -> list[Finding]:
     if not record.hardware.has_balloon:
         cost = "it has no balloon, so its free memory is written to swap too"
         found.append(Finding(f"{name} balloon", "warning", cost, "add <memballoon model='virtio'/> with `virsh edit`"))
+    for server, obstacle in host.sites.ranked(settings.sink_servers)[1].items():
+        cause, _, cure = obstacle.partition("; ")
+        found.append(Finding(f"{name} sink server {server}", "warning", f"it is passed over: {cause}", cure))
     if record.copy_obstacle:
         cause, _, cure = record.copy_obstacle.partition("; ")
         cost = "it parks with guards only, so an application's keep-alives, such as SSH's, wake it"

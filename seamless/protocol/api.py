@@ -44,6 +44,7 @@ class VmStatus:
     park_phases: dict[str, float] = field(default_factory=dict)  # seconds that each step of the last park took
     idle_after_seconds: Optional[float] = None
     shortfall_bytes: int = 0  # what the host would lack if all its VMs woke; only in the operator's list of all VMs
+    sink_server: Optional[str] = None  # where its sink runs, if not on its host; only for the operator
 
 
 @dataclass(frozen=True)

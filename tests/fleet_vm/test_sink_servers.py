@@ -58,7 +58,7 @@ def park_on_host2(vm):
         return sinks(HOST2)
 
     eventually(parked_there, 60, lambda: vm.events("local_sink"))  # The last test's link may not be back yet.
-    assert not sinks(HOST1)
+    assert (sinks(HOST1), vm.status().sink_server) == ([], "host2")
 
 
 def test_a_login_survives_with_its_copy_on_a_sink_server(vm):
@@ -141,6 +141,7 @@ def test_a_restart_of_the_daemon_loses_nothing(store, vm):
 def test_a_server_that_cannot_be_reached_is_passed_over(vm):
     vm.policy(sink_servers="host3:2222, host2")
     park_on_host2(vm)
+    assert [each.check for each in vm.api.examine(vm.name) if each.level == "warning"] == ["vm1 sink server host3:2222"]
     vm.wake()
     vm.policy(sink_servers="host3:2222", owners="daemon")
     vm.login()

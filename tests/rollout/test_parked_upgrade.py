@@ -14,6 +14,7 @@ import pytest
 
 from seamless.lab import guests, images, layout, network
 from seamless.lab.clients import Login, client_bytes_received
+from seamless.lab.supervisor import QEMU_CONF
 from seamless.linux.programs import run
 from seamless.orchestrator.agent_bundle import AGENT_PATH, uninstall_script
 from seamless.sink.image import SUITE
@@ -28,17 +29,6 @@ HOST = CleanHost("host", 11)  # By this name it gets the lab's host namespace, t
 VM = layout.VMS[0]
 WHO = "echo $$ $KEPT $(tty)"
 PATIENT = ("-oServerAliveInterval=2", "-oServerAliveCountMax=30")
-QEMU_CONF = """
-user = "root"
-group = "root"
-security_driver = "none"
-dynamic_ownership = 0
-remember_owner = 0
-namespaces = []
-stdio_handler = "file"
-max_core = 0
-cgroup_controllers = ["cpu", "cpuacct", "memory"]
-"""
 
 
 @contextlib.contextmanager

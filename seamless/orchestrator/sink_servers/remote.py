@@ -49,7 +49,8 @@ class RemoteSite:
         self.standing = standing = duplex.call(claim, messages.Standing, DEAD_SECONDS)
         self._heard = {notice for notice in self._heard if notice.token in claim.tokens}
         lost = f"the tracer of the sink server {self.server} ended, and the copies with it"
-        for notice in (*standing.notices, *(tracer.Notice(token, "wake", lost) for token in standing.gone)):
+        gone = (tracer.Notice(token, "wake", lost) for token in set(standing.gone).intersection(claim.tokens))
+        for notice in (*standing.notices[: len(claim.tokens)], *gone):
             self._notice(notice)
         while self._chores:
             duplex.tell(self._chores.pop())
