@@ -204,7 +204,7 @@ def _park(lifecycle, _settings, reason, progress):
             threading.Timer(0.02, end).start()
 
     sizes = {"awake_bytes": domain.memory_bytes, "swapped_bytes": 0, "hardware": domain}
-    record = SimpleNamespace(gateways=(), strategy="swap", parked_at=1.0, alarm_at=None, **sizes)
+    record = SimpleNamespace(gateways=(), strategy="swap", parked_at=1.0, alarm_at=None, sink_server="", **sizes)
     parking = SimpleNamespace(
         vm=lifecycle.vm, record=record, wake_for=wake_for, attention=threading.Event(), resident_bytes=lambda: (0, 0)
     )
