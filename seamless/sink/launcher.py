@@ -24,7 +24,10 @@ def _shift_clocks(monotonic_ns: int, boottime_ns: int) -> None:
     libc.syscall(libc.Call.UNSHARE, libc.CLONE_NEWTIME)
     offsets = {"monotonic": monotonic_ns, "boottime": boottime_ns}
     lines = "".join(f"{clock} {offset // 10**9} {offset % 10**9}\n" for clock, offset in offsets.items())
-    Path("/proc/self/timens_offsets").write_text(lines)
+    try:
+        Path("/proc/self/timens_offsets").write_text(lines)
+    except PermissionError:
+        sys.exit("the daemon lacks CAP_SYS_TIME, which gives a copy its guest's clock")
     libc.join_namespace("/proc/self/ns/time_for_children")
 
 

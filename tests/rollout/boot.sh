@@ -48,6 +48,7 @@ mount -t tmpfs -o mode=755 tmpfs run
 pivot_root . mnt
 umount --lazy /mnt
 mount --make-rshared /
+# CAP_SYS_TIME stays, for the time namespaces of copies. The image has no program that sets the clock.
 exec env -i container=other /usr/bin/setpriv \
-    --bounding-set=-sys_time,-sys_module,-sys_rawio,-sys_boot,-syslog,-wake_alarm,-audit_control,-audit_read,-mac_admin \
+    --bounding-set=-sys_module,-sys_rawio,-sys_boot,-syslog,-wake_alarm,-audit_control,-audit_read,-mac_admin \
     /lib/systemd/systemd

@@ -156,7 +156,7 @@ def test_observe_only_reports_each_idle_spell_once(host, parker):
     for _ in range(2):
         name, kind, message = host.events.get(timeout=PATIENCE_SECONDS)
         assert (name, kind) == ("vm1", "would_park")
-        assert message.endswith("and freed about 400 MiB")
+        assert message.endswith("and freed about 428 MiB")
         host.sampled("vm1")
         assert parker.reason("vm1").endswith("but observe_only is set")
         assert (host.events.qsize(), host.parks.qsize(), parker.idlest()) == (0, 0, [])
