@@ -77,6 +77,8 @@ def status():
 
 
 def park():
+    # Ansible keeps its connection to the guest for a minute, and closing that would wake the VM.
+    eventually(lambda: VM.ipv4 not in run(*clean_host.ON_CONTROLLER, "ss", "-Htn", "state", "established"), 120)
     HOST.run(f"seamless park {VM.name}", timeout=600)
     parked = status()
     assert parked["state"] == "parked"
@@ -122,7 +124,7 @@ def test_changing_the_release_loses_neither_a_parked_vm_nor_its_login(wheels, pl
         received = sum(client_bytes_received(22))
         time.sleep(6)
         assert sum(client_bytes_received(22)) > received, "the copy no longer answers keep-alives"
-        assert (status()["state"], status()["wakes"]) == ("parked", wakes)
+        assert (status()["state"], status()["wakes"]) == ("parked", wakes), status()["last_wake"]
 
 
 def test_uninstalling_wakes_a_parked_vm_first(wheels):
