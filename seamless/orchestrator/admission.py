@@ -56,6 +56,9 @@ class Admission:
                 self._parks -= 1
                 self._changed.notify_all()
 
+    def is_waking(self) -> bool:
+        return bool(self._wakes)
+
     def yield_to_wakes(self, interrupted: Callable[[], bool] = bool) -> None:
         wait_until(lambda: not self._wakes or interrupted(), _MOST_YIELD_SECONDS, 0.002)
 

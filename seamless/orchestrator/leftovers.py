@@ -5,6 +5,7 @@ import logging
 import threading
 from typing import TYPE_CHECKING
 
+from seamless.linux import own_memory
 from seamless.network import orphans
 from seamless.orchestrator import recovery
 from seamless.protocol import guest, tracer
@@ -60,6 +61,8 @@ class Leftovers:
             self.sweep()
             while not stopping.wait(_SWEEP_SECONDS):
                 self.sweep()
+                if not self._daemon.host.admission.is_waking():
+                    own_memory.give_back()
 
         threading.Thread(target=sweep, name="sweep", daemon=True).start()
         threading.Thread(target=self._mend_strays, args=(stopping,), name="strays", daemon=True).start()

@@ -1,6 +1,7 @@
 """What the daemon and the sink server both do first."""
 
 import fcntl
+import gc
 import os
 import resource
 import signal
@@ -28,6 +29,7 @@ def claim_folders(name: str, state_dir: Path, run_dir: Path) -> None:
 def become_service(name: str, state_dir: Path, run_dir: Path) -> int:
     """Returns a descriptor from which the numbers of SIGTERM, SIGINT and SIGHUP can be read."""
     claim_folders(name, state_dir, run_dir)
+    gc.freeze()
     sys.setswitchinterval(0.001)  # A gate's thread must not wait long behind a park's.
 
     signals, wakeup = os.pipe2(os.O_CLOEXEC)
