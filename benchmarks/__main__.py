@@ -1,7 +1,6 @@
 """Measure wakes and memory against the targets. Each suite brings up a lab of its own."""
 
 import argparse
-import dataclasses
 import json
 import sys
 from collections.abc import Callable
@@ -28,8 +27,8 @@ def publish(suite: str, report: Report, folder: Path) -> None:
     machine = f"{procfs.fields('/proc/cpuinfo')['model name']}, {guests.accelerator()}"
     summary = {name: summarise(samples) for name, samples in report.samples.items()}
     folder.mkdir(parents=True, exist_ok=True)
-    whole = {"machine": machine, "summary": summary, **dataclasses.asdict(report)}
-    (folder / f"{suite}.json").write_text(json.dumps(whole, indent=1))
+    whole = {"machine": machine, "summary": summary, **vars(report)}
+    (folder / f"{suite}.json").write_text(json.dumps(whole, indent=1, default=vars))
     if suite == "wake":
         plot({name: report.samples[name] for name in wake.PLOTTED}, machine, folder / "wake.svg")
     print(f"{suite}: {machine}")
