@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import socket
+import time
 from typing import Any
 
 from ryu_apps import rules
 from ryu_apps.framework import ofp, parser
 from ryu_apps.rules import Capture, Diversion, Mute, Teach
 from ryu_apps.switch import Switch
+
+_RETIRING_SECONDS = 0.05
 
 
 def perform(link: socket.socket, action: str, ports: Diversion) -> str:
@@ -19,6 +22,11 @@ def perform(link: socket.socket, action: str, ports: Diversion) -> str:
     listing = switch.ask(parser.OFPPortDescStatsRequest(switch, 0))
     macs = {port.port_no: port.hw_addr for reply in listing for port in reply.body}
     for change in rules.CHANGES[action](ports):
+        if change == Mute(ports.vm_port, muted=True) and ports.outer_port in macs:
+            # While the switch retires its cached flows it can learn the VM's old port again, and frames for a muted
+            # port are lost.
+            time.sleep(_RETIRING_SECONDS)
+            switch.ask(_message(switch, Teach(ports.outer_port, ports.announcement), macs))
         # A port that has gone, with its VM, leaves only its flow to be removed.
         if isinstance(change, Capture) or change.port in macs:
             switch.ask(_message(switch, change, macs))

@@ -20,7 +20,7 @@ BOOT = "cat /proc/sys/kernel/random/boot_id"
 
 def test_virsh_resume_wakes_the_vm_properly(vm):
     login = vm.login(*PATIENT)
-    vm.park()
+    vm.park(strategy="ram")
     vm.stays_parked(3)
     virsh("resume", vm.name)
     assert vm.woke() == "somebody else resumed it"
@@ -30,7 +30,7 @@ def test_virsh_resume_wakes_the_vm_properly(vm):
 @pytest.mark.parametrize("service", ["libvirtd", "daemon"])
 def test_a_parked_vm_survives_a_killed_service(vm, service):
     login = vm.login(*PATIENT)
-    vm.park()
+    vm.park(strategy="swap" if service == "daemon" else "ram")
     os.kill(layout.service_pid(service), signal.SIGKILL)
     time.sleep(1)
     eventually(vm.answers)
