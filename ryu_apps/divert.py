@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import socket
-import time
 from typing import Any
 
 from ryu_apps import rules
 from ryu_apps.framework import ofp, parser
-from ryu_apps.rules import Capture, Diversion, Mute, Teach
+from ryu_apps.rules import Capture, Change, Diversion, Hush, Mute, Teach
 from ryu_apps.switch import Switch
-
-_RETIRING_SECONDS = 0.05
 
 
 def perform(link: socket.socket, action: str, ports: Diversion) -> str:
@@ -22,11 +19,6 @@ def perform(link: socket.socket, action: str, ports: Diversion) -> str:
     listing = switch.ask(parser.OFPPortDescStatsRequest(switch, 0))
     macs = {port.port_no: port.hw_addr for reply in listing for port in reply.body}
     for change in rules.CHANGES[action](ports):
-        if change == Mute(ports.vm_port, muted=True) and ports.outer_port in macs:
-            # While the switch retires its cached flows it can learn the VM's old port again, and frames for a muted
-            # port are lost.
-            time.sleep(_RETIRING_SECONDS)
-            switch.ask(_message(switch, Teach(ports.outer_port, ports.announcement), macs))
         # A port that has gone, with its VM, leaves only its flow to be removed.
         if isinstance(change, Capture) or change.port in macs:
             switch.ask(_message(switch, change, macs))
@@ -52,10 +44,13 @@ def _obstacle(switch: Switch, vm_port: int) -> str:
     return "" if _count(switch, out_port=ofp.OFPP_NORMAL) else "none of its flows has the action NORMAL"
 
 
-def _message(switch: Switch, change: Capture | Teach | Mute, macs: dict[int, str]) -> Any:
+def _message(switch: Switch, change: Change, macs: dict[int, str]) -> Any:
     if isinstance(change, Mute):
         config = ofp.OFPPC_NO_FWD if change.muted else 0
         return parser.OFPPortMod(switch, change.port, macs[change.port], config, ofp.OFPPC_NO_FWD, 0)
+    if isinstance(change, Hush):
+        config = ofp.OFPPC_NO_PACKET_IN if change.hushed else 0
+        return parser.OFPPortMod(switch, change.port, macs[change.port], config, ofp.OFPPC_NO_PACKET_IN, 0)
     if isinstance(change, Teach):
         normal = [parser.OFPActionOutput(ofp.OFPP_NORMAL)]
         return parser.OFPPacketOut(switch, ofp.OFP_NO_BUFFER, change.port, normal, change.frame)

@@ -7,6 +7,7 @@ flows. That is what keeps their filters, VLANs and port isolation in effect.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Union
 
 COOKIE = 0x5EA3_1E55_0000_0000
 COOKIE_MASK = 0xFFFF_FFFF_0000_0000
@@ -48,15 +49,27 @@ class Mute:
     muted: bool
 
 
-def divert(ports: Diversion) -> list[Capture | Teach | Mute]:
-    return [
-        Capture(ports.vm_port, ports.inner_port, present=True),
-        Teach(ports.outer_port, ports.announcement),
-        Mute(ports.vm_port, muted=True),
-    ]
+@dataclass(frozen=True)
+class Hush:
+    """A port-mod that stops packet-ins from a port."""
+
+    port: int
+    hushed: bool
 
 
-def release(ports: Diversion) -> list[Capture | Teach | Mute]:
+Change = Union[Capture, Teach, Mute, Hush]
+
+
+def steer(ports: Diversion) -> list[Change]:
+    """A frame that still goes the old way reaches the VM."""
+    return [Capture(ports.vm_port, ports.inner_port, present=True), Teach(ports.outer_port, ports.announcement)]
+
+
+def divert(ports: Diversion) -> list[Change]:
+    return [*steer(ports), Mute(ports.vm_port, muted=True)]
+
+
+def release(ports: Diversion) -> list[Change]:
     return [
         Mute(ports.vm_port, muted=False),
         Capture(ports.vm_port, ports.inner_port, present=False),
@@ -64,9 +77,14 @@ def release(ports: Diversion) -> list[Capture | Teach | Mute]:
     ]
 
 
-def forget(ports: Diversion) -> list[Capture | Teach | Mute]:
+def forget(ports: Diversion) -> list[Change]:
     """For a VM's port that is about to go. The VM's address stays on the outer port."""
     return [Capture(ports.vm_port, ports.inner_port, present=False)]
 
 
-CHANGES = {"divert": divert, "release": release, "forget": forget}
+def stir(ports: Diversion) -> list[Change]:
+    """Changes nothing, and has the switch check its cached flows. Nothing is ever sent into the inner port."""
+    return [Hush(ports.inner_port, hushed=True), Hush(ports.inner_port, hushed=False)]
+
+
+CHANGES = {"steer": steer, "divert": divert, "release": release, "forget": forget, "stir": stir}

@@ -68,3 +68,7 @@ class Diversion(abc.ABC):
     @abc.abstractmethod
     def release(self) -> None:
         """Join the VM to its bridge again. Frames that are under way still reach the gate."""
+
+    def confirm_release(self) -> None:
+        """Once the gate has passed on the last of those frames. Afterwards no more are sent to it."""
+        self.release()

@@ -42,7 +42,7 @@ class Gate:
         self._in_sink: set[str] = set()
         self._datagrams: deque[Held] = deque(maxlen=MOST_FRAMES)  # the last that went to copies
         self._candidate_bytes = 0
-        self._asleep = self._dozing = False
+        self._asleep = self._dozing = self._sink_dismissed = False
         self._watching = True
         self.conversations = Conversations()
         self.sink_seeks: set[str] = set()  # neighbours whose MAC address its datagrams are waiting for
@@ -59,6 +59,11 @@ class Gate:
 
     def attach_sink(self, nic: Diversion, send: Callable[[bytes], None]) -> None:
         self._sinks[nic] = send
+
+    def dismiss_sink(self) -> None:
+        """A frame of its own would draw the VM's traffic back to the gate."""
+        with self._lock:
+            self._sink_dismissed = True
 
     def hold(self, token: str, flows: Iterable[Flow]) -> None:
         with self._lock:
@@ -207,7 +212,7 @@ class Gate:
     def from_sink(self, nic: Diversion, frame: bytes) -> None:
         packet = parse(frame)
         with self._lock:
-            if frame[6:12] == nic.mac and self._sink_may_send(packet):
+            if frame[6:12] == nic.mac and not self._sink_dismissed and self._sink_may_send(packet):
                 if packet.kind is Kind.NEIGHBOUR and packet.multicast and len(self.sink_seeks) < MOST_FRAMES:
                     self.sink_seeks.add(packet.destination)
                 nic.to_network(frame)

@@ -11,6 +11,7 @@ from ryu_apps import rules
 from ryu_apps.channel import ChannelError
 from ryu_apps.switch import SwitchError
 from seamless.linux.programs import ProgramFailed, run
+from seamless.network import flow_cache
 from seamless.network.diversion import Diversion
 from seamless.network.frames import announcement
 from seamless.network.openflow import OpenFlowApp, shared_app
@@ -25,6 +26,7 @@ class OpenVswitchDiversion(Diversion):
     def __init__(self, nic: Nic, vm_uuid: str, run_dir: Path, app_socket: Path | None = None) -> None:
         """With `app_socket`, the app is the one that listens there under ryu-manager."""
         super().__init__(nic, vm_uuid)
+        self._run_dir = run_dir
         self._database = f"--db=unix:{run_dir}/db.sock"
         self._bridge = f"{run_dir}/{nic.bridge}.mgmt"
         self._openflow = shared_app(app_socket)
@@ -65,7 +67,16 @@ class OpenVswitchDiversion(Diversion):
             add = ("--", "--may-exist", "add-port", self.nic.bridge)
             settings = (f"{name}={value}" for name, value in zip(_PORT_SETTINGS, values, strict=True))
             self._vsctl(*add, self.outer_name, *settings, *add, self.inner_name, f"tag={_RESERVED_VLAN}")
-            app.divert(self._bridge, self.outer_name, self._ports())
+            ports = self._ports()
+            # Frames for a muted port are lost, so first none may go there. The old flows can undo the first lesson.
+            for _ in range(2):
+                app.steer(self._bridge, ports)
+                self._settle(ports)
+            app.divert(self._bridge, self.outer_name, ports)
+
+    def _settle(self, ports: rules.Diversion) -> None:
+        if ports.inner_port:
+            flow_cache.settle(self._run_dir, lambda: self._openflow.stir(self._bridge, ports))
 
     def outlive_tap(self) -> None:
         with self._app() as app:  # The port's number may be given to another VM.
@@ -77,7 +88,16 @@ class OpenVswitchDiversion(Diversion):
 
     def release(self) -> None:
         with self._app() as app:
-            app.release(self._bridge, self.outer_name, self._ports())
+            ports = self._ports()
+            app.release(self._bridge, self.outer_name, ports)
+            self._settle(ports)
+
+    def confirm_release(self) -> None:
+        with self._app() as app:  # A frame that the gate passed on has taught the switch the old way, or is about to.
+            ports = self._ports()
+            self._settle(ports)
+            app.release(self._bridge, self.outer_name, ports)
+            self._settle(ports)
 
     def close(self) -> None:
         self._openflow.abandon(self._bridge, self.outer_name)

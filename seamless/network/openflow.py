@@ -30,6 +30,12 @@ class OpenFlowApp:
         self._avoid_until = 0.0
         return answer
 
+    def steer(self, bridge: str, ports: Diversion) -> None:
+        self._change(bridge, "steer", ports)
+
+    def stir(self, bridge: str, ports: Diversion) -> None:
+        self._change(bridge, "stir", ports)
+
     def divert(self, bridge: str, name: str, ports: Diversion) -> None:
         keeper = Keeper(bridge, functools.partial(self._change, bridge, "divert"))
         self._keepers.setdefault(bridge, keeper).keep(name, ports)

@@ -54,12 +54,13 @@ def _release(parking: Parking) -> None:
     if parking.pump and parking.copied:  # A copy's last answers may still be in the sink, waiting for ARP.
         parking.pump.drain(quiet_seconds=0.01, most_seconds=0.3)
         wait_until(lambda: not parking.gate.sink_seeks, _NEIGHBOUR_SECONDS)
+    parking.gate.dismiss_sink()
     for nic in parking.nics:
         nic.release()
     if parking.pump:
         parking.pump.drain(quiet_seconds=0.03, most_seconds=0.5)
-        for nic in parking.nics:  # A frame that the gate passed on meanwhile taught the switch the old way.
-            nic.release()
+        for nic in parking.nics:
+            nic.confirm_release()
         parking.pump.drain(quiet_seconds=0.03, most_seconds=0.5)
     parking.close_gate()
 

@@ -1,13 +1,17 @@
 """Traffic at every moment of a park and a wake."""
 
 import collections
+import contextlib
 import random
 import socket
+import threading
 import time
 
 import pytest
 
 from seamless.client import RolledBack
+from seamless.lab import layout
+from seamless.linux.programs import run
 from seamless.network.hold import MOST_FRAMES
 from tests.driving import ask, eventually
 from tests.process.points import PARK_POINTS, WAKE_POINTS
@@ -39,6 +43,37 @@ def test_numbered_traffic_arrives_once_and_in_order(host, vm, cycles):
     print(dict(outcomes), to_copies.check() + to_a_guard.check(), "messages")
     assert min(outcomes["parked"], outcomes["turned round"]) > 0
     assert not vm.events("hold_full") + vm.events("connections_lost") + vm.events("wake_failed")
+
+
+@contextlib.contextmanager
+def lagging_flow_cache():
+    """As on a busy host, the switch's revalidators seldom get to run."""
+    (control,), stop = layout.OVS_RUN.glob("ovs-vswitchd.*.ctl"), threading.Event()
+
+    def lag():
+        while not stop.wait(0.01):
+            run("ovs-appctl", "-t", str(control), "revalidator/pause")
+            time.sleep(0.4)
+            run("ovs-appctl", "-t", str(control), "revalidator/resume")
+
+    thread = threading.Thread(target=lag)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+
+
+def test_no_datagram_is_lost_while_the_switch_s_cached_flows_lag(vm):
+    vm.start_gateway("store.py", "epoll", "udp")
+    traffic = NumberedTraffic(vm, seed=5, mean_gap_seconds=0.02)
+    with lagging_flow_cache():
+        for _ in range(3):
+            with contextlib.suppress(RolledBack):
+                vm.api.park(vm.name)
+            vm.wake()
+    traffic.check()
 
 
 def test_a_flood_fills_only_its_own_vms_hold(host, make_vm):

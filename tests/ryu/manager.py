@@ -34,5 +34,6 @@ class RyuManager:
         return self._log.read_text()
 
     def actions(self):
-        """What SEaMLESS's app has done since the last start."""
-        return [words[0] for words in map(str.split, self.log().splitlines()) if words[1:2] == ["port"]]
+        """What SEaMLESS's app has done since the last start, without the steps that only prepare the switch."""
+        done = [words[0] for words in map(str.split, self.log().splitlines()) if words[1:2] == ["port"]]
+        return [action for action in done if action not in ("steer", "stir")]

@@ -203,6 +203,8 @@ class Diversion(Part):
         with self.world.wire:
             self.diverted = False
 
+    confirm_release = release
+
     def outlive_tap(self):
         pass
 
