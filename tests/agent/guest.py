@@ -41,7 +41,13 @@ class Gateway:
         os.close(output)
         self.pid = self._process.pid
         (cgroup / "cgroup.procs").write_text(str(self.pid))
-        (self._page,) = struct.unpack("Q", self.client.recv(8))
+        (self._page,) = struct.unpack("Q", self._receive(8))
+
+    def _receive(self, count):
+        """No gate holds frames here, so a delayed acknowledgement that fell into a graft would be reset."""
+        data = self.client.recv(count)
+        self.client.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+        return data
 
     def close(self):
         self._process.kill()
@@ -52,7 +58,7 @@ class Gateway:
     def value(self):
         """The first byte of the page that a delta replaces."""
         self.client.sendall(b"?")
-        return self.client.recv(1)[0]
+        return self._receive(1)[0]
 
     def output(self, timeout_seconds=0):
         return os.read(self._beats, 1 << 16) if select.select([self._beats], [], [], timeout_seconds)[0] else b""
