@@ -35,13 +35,17 @@ class Original:
         Path(self.cgroup, "cgroup.procs").write_text(str(self.pid))
 
     def freeze(self) -> None:
-        Path(self.cgroup, "cgroup.freeze").write_text("1")
+        self._switch(b"1")
         if not wait_until(lambda: "frozen 1" in procfs.text(f"{self.cgroup}/cgroup.events"), 1, 0.002):
             raise SeamlessError("it could not be frozen within 1 s")
 
     def thaw(self) -> None:
-        with contextlib.suppress(FileNotFoundError), open(f"{self.cgroup}/cgroup.freeze", "wb", 0) as switch:
-            switch.write(b"0")
+        with contextlib.suppress(FileNotFoundError):
+            self._switch(b"0")
+
+    def _switch(self, frozen: bytes) -> None:
+        with open(f"{self.cgroup}/cgroup.freeze", "wb", 0) as switch:
+            switch.write(frozen)
 
     def release(self) -> None:
         """Move the process, and any children that it has had since, back. Moving takes tens of milliseconds."""

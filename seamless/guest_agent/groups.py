@@ -1,8 +1,13 @@
-"""The record of what is frozen. It is kept on tmpfs, so it outlasts the agent and ends with the boot."""
+"""The record of what is frozen. It is kept on tmpfs, so it outlasts the agent and ends with the boot.
+
+What a graft calls does without pathlib, which costs a waking guest milliseconds.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +46,7 @@ class Group:
 
     @property
     def folder(self) -> Path:
-        return _folder(self.token)
+        return Path(_file(self.token, ""))
 
     @property
     def images(self) -> Path:
@@ -54,10 +59,10 @@ class Group:
 
     def mark(self, stage: str) -> None:
         """The stages are "handed-over", then "grafted" or "aborted", and "thawed"."""
-        (self.folder / stage).touch()
+        os.close(os.open(_file(self.token, stage), os.O_CREAT | os.O_WRONLY, 0o600))
 
     def reached(self, stage: str) -> bool:
-        return (self.folder / stage).exists()
+        return os.access(_file(self.token, stage), os.F_OK)
 
     def keep_delta(self, delta: Delta) -> None:
         self._store("delta", delta)
@@ -73,19 +78,27 @@ class Group:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _store(self, name: str, value: object) -> None:
-        (self.folder / "draft").write_bytes(codec.pack(value))
-        (self.folder / "draft").rename(self.folder / name)
+        with open(draft := _file(self.token, "draft"), "wb") as file:
+            file.write(codec.pack(value))
+        os.rename(draft, _file(self.token, name))
 
 
-def _folder(token: str) -> Path:
+def _file(token: str, name: str) -> str:
     if not token.isalnum():
         raise BadMessage(f"{token!r} is no token")
-    return _GROUPS / token
+    return f"{_GROUPS}/{token}/{name}"
+
+
+@functools.lru_cache(maxsize=32)
+def _unpack_group(packed: bytes) -> Group:
+    """The end of a park reads every group, so its wake need not decode them."""
+    return codec.unpack(Group, packed)
 
 
 def find(token: str) -> Group | None:
     try:
-        return codec.unpack(Group, (_folder(token) / "group").read_bytes())
+        with open(_file(token, "group"), "rb", buffering=0) as file:
+            return _unpack_group(file.read())
     except FileNotFoundError:
         return None
 
@@ -107,4 +120,4 @@ def remember_grafted(tokens: list[str]) -> None:
 
 def was_grafted(token: str) -> bool:
     record = _GROUPS.with_name(_LAST_GRAFTED)
-    return (_folder(token) / "grafted").exists() or (record.exists() and token in record.read_text().split())
+    return os.path.exists(_file(token, "grafted")) or (record.exists() and token in record.read_text().split())

@@ -19,6 +19,7 @@ from seamless.protocol.errors import BadMessage
 T = TypeVar("T")
 _Decoder = Callable[[Any, bytes], Any]
 _LENGTH = struct.Struct("!I")
+_to_json = json.JSONEncoder(separators=(",", ":")).encode
 MOST_VALUES = 1_000_000
 
 
@@ -43,7 +44,7 @@ def from_plain(kind: type[T], plain: Any, blob: bytes = b"") -> T:
 
 def pack(value: Any) -> bytes:
     blob = bytearray()
-    text = json.dumps(to_plain(value, blob), separators=(",", ":")).encode()
+    text = _to_json(to_plain(value, blob)).encode()
     return b"".join((_LENGTH.pack(len(text)), text, blob))
 
 
