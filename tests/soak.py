@@ -37,6 +37,12 @@ class Rig:
     agent_usage: Callable[[], tuple[int, int]]
 
 
+def usage_in_guest(vm, pid):
+    """Like `usage`, of a process in the guest. `pid` is a shell's expression."""
+    script = f"cd /proc/{pid}; awk '/RssAnon|VmSwap/ {{n += $2}} END {{print n * 1024}}' status; ls fd | wc -l"
+    return tuple(map(int, vm.run(script).split()))
+
+
 def usage(pid):
     """Bytes of its own memory, in RAM or swap, and open descriptors."""
     status = procfs.fields(f"/proc/{pid}/status")

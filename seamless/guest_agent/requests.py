@@ -21,6 +21,7 @@ from seamless.guest_agent.usage import inhibitors, measure_usage
 from seamless.linux import procfs
 from seamless.protocol import guest, idle
 from seamless.protocol.errors import SeamlessError
+from seamless.protocol.guest import done
 from seamless.protocol.inventory import Inventory
 from seamless.protocol.release import VERSION
 from seamless.protocol.state import Delta, Snapshot
@@ -34,13 +35,6 @@ class Requests:
         self._listening: frozenset[int] = frozenset()
 
     def handlers(self) -> dict[type, Callable[[Any], object]]:
-        def done(action: Callable[[Any], object]) -> Callable[[Any], guest.Done]:
-            def handle(request: Any) -> guest.Done:
-                action(request)
-                return guest.Done()
-
-            return handle
-
         return {
             guest.SetClock: done(self._set_clock),
             guest.Graft: done(lambda request: graft.graft(request.token, request.delta)),

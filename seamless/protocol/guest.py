@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from seamless.protocol.state import Delta
 
@@ -17,6 +19,16 @@ CRIU_GRACE_SECONDS = 5  # for a dump that was called off at its deadline to end 
 @dataclass(frozen=True)
 class Done:
     pass
+
+
+def done(action: Callable[[Any], object]) -> Callable[[Any], Done]:
+    """The handler of a request that has nothing to answer."""
+
+    def handle(request: Any) -> Done:
+        action(request)
+        return Done()
+
+    return handle
 
 
 @dataclass(frozen=True)

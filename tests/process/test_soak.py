@@ -7,12 +7,8 @@ import pytest
 from seamless.linux.programs import run
 from tests.driving import eventually
 from tests.process.host import FAULTS
-from tests.soak import Rig, Soak
+from tests.soak import Rig, Soak, usage_in_guest
 from tests.victims import tracer_pid
-
-AGENT_USAGE = (
-    "cd /proc/$(cat /run/agent.pid); awk '/RssAnon|VmSwap/ {n += $2} END {print n * 1024}' status; ls fd | wc -l"
-)
 
 
 @pytest.mark.long
@@ -28,7 +24,7 @@ def test_soak(host, vm, bridge_kind):
         run("nsenter", f"--target={vm.pid}", "--pid", "sh", "-c", f"kill -9 {agent}")
 
     def agent_usage():
-        return tuple(map(int, vm.run(AGENT_USAGE).split()))
+        return usage_in_guest(vm, "$(cat /run/agent.pid)")
 
     vm.start_sshd()
     vm.start_gateway("store.py", "epoll", "udp")

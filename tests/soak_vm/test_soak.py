@@ -6,14 +6,9 @@ import pytest
 
 from seamless.lab import layout
 from tests.driving import eventually
-from tests.soak import Rig, Soak
+from tests.soak import Rig, Soak, usage_in_guest
 from tests.victims import tracer_pid
 from tests.vm.real_vm import RealVm, checked, lab
-
-AGENT_USAGE = (
-    "cd /proc/$(systemctl show seamless-agent -p MainPID --value); "
-    "awk '/RssAnon|VmSwap/ {n += $2} END {print n * 1024}' status; ls fd | wc -l"
-)
 
 
 @pytest.mark.long
@@ -34,6 +29,6 @@ def test_soak(bridge_kind, tmp_path, monkeypatch):
             lambda: eventually(lambda: tracer_pid("/run/seamless")),
             lambda: None,  # The lab does that.
             kill_agent,
-            lambda: tuple(map(int, vm.run(AGENT_USAGE).split())),
+            lambda: usage_in_guest(vm, "$(systemctl show seamless-agent -p MainPID --value)"),
         )
         Soak(vm, rig, "swap", bridge_kind, 1.0).run(int(os.environ.get("SEAMLESS_SOAK_CYCLES", 100)))

@@ -16,6 +16,7 @@ from seamless.orchestrator.sink_servers.holdings import Holdings
 from seamless.protocol import guest, tracer
 from seamless.protocol.duplex import Duplex
 from seamless.protocol.errors import BadMessage, SeamlessError
+from seamless.protocol.guest import done
 from seamless.sink.file_cache import Reader
 
 _PULL_SECONDS = 60
@@ -90,10 +91,6 @@ class Session:
 
     def _handlers(self) -> dict[type, Callable[[Any], object]]:
         holdings, bay = self._holdings, self._holdings.bay
-
-        def done(action: Callable[[Any], object]) -> Callable[[Any], guest.Done]:
-            return lambda request: (action(request), guest.Done())[1]
-
         return {
             tracer.Export: lambda request: bay.tracer.call(request, tracer.Exported),
             messages.Claim: self._claim,
