@@ -34,9 +34,9 @@ def settle(run_dir: Path, stir: Callable[[], None]) -> None:
 def _await_round(control: socket.socket, stir: Callable[[], None]) -> bool:
     control.sendall(_WAIT)
     deadline, pause_seconds = time.monotonic() + _MOST_SECONDS, 0.01
-    while time.monotonic() < deadline:
+    while (left_seconds := deadline - time.monotonic()) > 0:
         stir()
-        if select.select([control], [], [], pause_seconds)[0]:
+        if select.select([control], [], [], min(pause_seconds, left_seconds))[0]:
             return not json.loads(control.recv(4096)).get("error")
         pause_seconds *= 2
     return False
