@@ -52,7 +52,7 @@ class Daemon:
         self._lock = threading.Lock()
         settings = self.config.daemon
         journal = Journal(settings.state_dir / "journal.db")
-        idle_host = DaemonAsIdleHost(self)
+        self._idle_host = idle_host = DaemonAsIdleHost(self)
         self.metrics = Metrics(self)
         self.parker = AutoParker(idle_host, lambda: self.config.daemon.sample_interval_seconds)
         self.sink_news = SinkNews(self.parkings)
@@ -110,6 +110,7 @@ class Daemon:
         return self.config.for_vm(name, self.host.journal.policies.get(name, {}))
 
     def _on_change(self, name: str, happening: str) -> None:
+        self._idle_host.note_change(name)
         if (lifecycle := self._lifecycles.get(name)) and (cycle := lifecycle.cycle):
             cycle.parking.attention.set()
             if cycle.state != "running":

@@ -2,23 +2,42 @@
 
 import contextlib
 import dataclasses
+import math
+import time
 from typing import TYPE_CHECKING
 
 from seamless.orchestrator import reports
+from seamless.orchestrator.config import Config
 from seamless.orchestrator.lifecycle import Lifecycle
 from seamless.orchestrator.settings import VmSettings
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.idle import NOTHING_IGNORED, GetSchedule, GetUsage, IgnoreRules, Schedule, Usage
+from seamless.swap_suspend.machine import Hardware
 
 if TYPE_CHECKING:
     from seamless.orchestrator.daemon import Daemon
 
 _SAMPLE_SECONDS = 10
+_DESCRIBE_SECONDS = 60  # libvirt's events prompt it at once. This is for those that a restart of libvirtd swallowed.
 
 
 class DaemonAsIdleHost:
     def __init__(self, daemon: "Daemon") -> None:
         self._daemon = daemon
+        self._described: dict[str, tuple[float, Lifecycle, Hardware]] = {}
+        self._settings: dict[str, tuple[Config, dict[str, str], VmSettings]] = {}
+        self._changed_at: dict[str, float] = {}
+
+    def note_change(self, name: str) -> None:
+        self._changed_at[name] = time.monotonic()
+
+    def _describe(self, name: str) -> tuple[Lifecycle, Hardware]:
+        """Asking libvirt at every sample would cost more than all the rest of it."""
+        now, known = time.monotonic(), self._described.get(name)
+        if not known or known[0] <= max(now - _DESCRIBE_SECONDS, self._changed_at.get(name, -math.inf)):
+            lifecycle = self._daemon.lifecycle(name)
+            known = self._described[name] = now, lifecycle, lifecycle.vm.machine.hardware()
+        return known[1:]
 
     def running(self) -> list[str]:
         in_a_cycle = {parking.vm.name for parking in self._daemon.parkings()}
@@ -27,20 +46,24 @@ class DaemonAsIdleHost:
         return []
 
     def settings(self, name: str) -> VmSettings:
-        return self._daemon.settings(name)
+        """Every sample asks, so the answer is kept for as long as what it was made from."""
+        config, overrides = self._daemon.config, dict(self._daemon.host.journal.policies.get(name, {}))
+        known = self._settings.get(name)
+        if not known or known[0] is not config or known[1] != overrides:
+            known = self._settings[name] = config, overrides, config.for_vm(name, overrides)
+        return known[2]
 
     def _awake(self, name: str) -> Lifecycle:
-        lifecycle = self._daemon.lifecycle(name)
-        if lifecycle.cycle:
-            raise SeamlessError(f"{name} is {lifecycle.cycle.state}")
-        hardware = lifecycle.vm.machine.hardware()
+        lifecycle, hardware = self._describe(name)
+        if cycle := lifecycle.cycle:
+            raise SeamlessError(f"{name} is {cycle.state}")
         if not hardware.agent_channel:
             raise Refused(f"it has no channel for the agent; run `seamless agent install {name}`")
         lifecycle.vm.agent.use(hardware.agent_channel, hardware.pid)
         return lifecycle
 
     def taps(self, name: str) -> tuple[str, ...]:
-        return tuple(nic.tap for nic in self._daemon.lifecycle(name).vm.machine.hardware().nics)
+        return tuple(nic.tap for nic in self._describe(name)[1].nics)
 
     def usage(self, name: str, ignore: IgnoreRules = NOTHING_IGNORED) -> Usage:
         lifecycle = self._awake(name)
