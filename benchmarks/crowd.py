@@ -9,6 +9,7 @@ from pathlib import Path
 import libvirt
 
 from benchmarks.contenders import Guest, http
+from benchmarks.cpu import percent_of_a_core
 from benchmarks.report import Report, Sample, Target, median_ms, say
 from seamless.lab import guests, images, layout
 from seamless.lab.bring_up import add_swap, bring_up
@@ -64,6 +65,16 @@ def _all_at_once(crowd: list[Guest]) -> list[Sample]:
     return samples
 
 
+def _watching_percent(crowd: list[Guest]) -> float:
+    for guest in crowd:
+        guest.api.policy(guest.station.name, {"idle_after": "1h"})
+    time.sleep(10)
+    percent = percent_of_a_core({"daemon": [layout.service_pid("daemon")]})["daemon"]
+    for guest in crowd:
+        guest.api.policy(guest.station.name, {"idle_after": None})
+    return percent
+
+
 def measure(_rounds: int) -> Report:
     """A request that fails ends the suite."""
     bring_up(0, 0, (), "ovs", say)
@@ -80,6 +91,7 @@ def measure(_rounds: int) -> Report:
         say(f"Cloning {station.name}")
         _clone(station, image, saved)
     crowd = [Guest(station) for station in _STATIONS]
+    watching = _watching_percent(crowd)
     samples = {"at once, first wakes ever": _all_at_once(crowd)}
     for guest in crowd:
         guest.park()
@@ -87,4 +99,5 @@ def measure(_rounds: int) -> Report:
     samples["at once"] = _all_at_once(crowd)
     last_ms = max(sample.seconds for sample in samples["at once"]) * 1000
     target = Target("the last reply against a single wake, ratio", last_ms / median_ms(samples["alone"]), 12)
-    return Report(samples, [target], {"ms until the last reply": round(last_ms)})
+    facts: dict[str, object] = {"ms until the last reply": round(last_ms), "% of a core to watch them awake": watching}
+    return Report(samples, [target], facts)

@@ -15,7 +15,7 @@ from tests.vm.real_vm import RealVm
 
 APACHE, MANAGED_SAVE = "in turn: Apache with PHP", "virsh managedsave"
 _THESIS = ("Dropbear", "vsftpd", "OpenSSH", "Lighttpd with PHP", "Apache 2 with PHP", "Tomcat")
-_WAKES = 3
+_WAKES = 5
 
 
 def measure(rounds: int) -> Report:
@@ -24,15 +24,16 @@ def measure(rounds: int) -> Report:
     guest, vm = Guest(layout.VMS[0]), RealVm(layout.VMS[0])
     servers.stop_all(vm)
     samples = _in_turn(guest, vm, -(-rounds // 3))
+    modes: dict[str, object] = {}
     for name in _THESIS:
         say(name)
         with vm.opened:
             vm.policy(copy_max="512M", hold_deadline="60s")
             servers.start_in_vm(vm, name)
             samples[name] = _on_an_open_connection(guest, servers.SERVERS[name].client(vm))
-    return Report(
-        samples, [Target("Apache at most M/8, ms", median_ms(samples[APACHE]), median_ms(samples[MANAGED_SAVE]) / 8)]
-    )
+            modes[f"{name} at its last park"] = vm.gateway(servers.SERVERS[name].process).mode
+    target = Target("Apache at most M/8, ms", median_ms(samples[APACHE]), median_ms(samples[MANAGED_SAVE]) / 8)
+    return Report(samples, [target], modes)
 
 
 def _in_turn(guest: Guest, vm: Any, turns: int) -> dict[str, list[Sample]]:

@@ -2,12 +2,11 @@
 
 import contextlib
 import itertools
-import os
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from benchmarks.cpu import percent_of_a_core
 from benchmarks.report import Report, Target, say
 from seamless.lab import layout
 from seamless.lab.bring_up import bring_up
@@ -20,18 +19,6 @@ from tests.process.stand_in import StandIn
 from tests.victims import tracer_pid
 
 _WATCHED, _PARKED, _STEP = 100, 200, 50
-_SECONDS = 45
-
-
-def _cpu_seconds(pids: Iterable[int]) -> float:
-    fields = (procfs.text(f"/proc/{pid}/stat").rpartition(")")[2].split() for pid in pids)
-    return sum(int(each[11]) + int(each[12]) for each in fields) / os.sysconf("SC_CLK_TCK")
-
-
-def _percent_of_a_core(groups: dict[str, list[int]]) -> dict[str, float]:
-    before = {name: _cpu_seconds(pids) for name, pids in groups.items()}
-    time.sleep(_SECONDS)
-    return {name: round((_cpu_seconds(pids) - before[name]) / _SECONDS * 100, 2) for name, pids in groups.items()}
 
 
 def _docker_and_sinks() -> dict[str, list[int]]:
@@ -46,7 +33,8 @@ def _docker_and_sinks() -> dict[str, list[int]]:
     )
     inside = [pid for folder in Path(root, layout.CGROUP).glob("?" * 64) for pid in cgroups.members(folder)]
     shims = {parents[pid] for pid in inside} - set(inside)
-    return {"Docker": [dockerd, *(pid for pid in parents if parents[pid] == dockerd), *shims], "copies": inside}
+    docker = [dockerd, *(pid for pid in parents if parents[pid] == dockerd)]
+    return {"dockerd and containerd": docker, "Docker's shims": list(shims), "copies": inside}
 
 
 def measure(_rounds: int) -> Report:
@@ -66,7 +54,7 @@ def measure(_rounds: int) -> Report:
     for vm in vms[:_WATCHED]:
         vm.api.policy(vm.name, {"idle_after": "1h"})
     time.sleep(15)
-    watching = _percent_of_a_core({"daemon": [host.process.pid]})["daemon"]
+    watching = percent_of_a_core({"daemon": [host.process.pid]})["daemon"]
     for vm in vms[:_WATCHED]:
         vm.api.policy(vm.name, {"idle_after": None})
 
@@ -77,7 +65,7 @@ def measure(_rounds: int) -> Report:
         shared = sum(procfs.size_bytes(procfs.fields(f"/proc/{pid}/status")["RssAnon"]) for (pid,) in ours.values())
         totals_mb.append(round((shared + sum(vm.status().sink_bytes for vm in vms[:first])) / 1e6))
         say(f"{first} parked: {totals_mb[-1]} MB")
-    busy = _percent_of_a_core(ours | _docker_and_sinks())
+    busy = percent_of_a_core(ours | _docker_and_sinks())
     for vm, login in zip(vms, logins, strict=True):
         if (
             vm.status().state != "parked"
