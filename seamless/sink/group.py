@@ -147,5 +147,6 @@ class Group:
 
     def discard(self) -> None:
         self._kill_copies()
+        self.copies = []  # They refer back to this, so their baselines would wait for a full collection.
         for link in self.links.values():
             link.close()

@@ -7,6 +7,7 @@ every copy.
 import contextlib
 import fcntl
 import functools
+import gc
 import logging
 import os
 import resource
@@ -20,6 +21,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from seamless.linux import own_memory
 from seamless.linux.ptrace import WAIT_ALL
 from seamless.protocol import framing
 from seamless.protocol import tracer as messages
@@ -145,6 +147,8 @@ class Tracer:
                 self._unwatch(link.fileno())
             self._threads = {tid: owner for tid, owner in self._threads.items() if owner[0] is not group}
             group.discard()
+        if not self._groups:  # No wake can be waiting.
+            own_memory.give_back()
         return Done()
 
     def _subscribe(self, link: socket.socket) -> messages.About:
@@ -174,6 +178,7 @@ def main() -> None:
             return
         path.unlink(missing_ok=True)
         os.umask(0o077)
+        gc.freeze()
         Tracer(socket.create_server(str(path), family=socket.AF_UNIX)).run()
 
 
