@@ -31,6 +31,7 @@ class Requests:
     def __init__(self, keep_clock: bool) -> None:
         self._keep_clock = keep_clock
         self.head_start = HeadStart()
+        self._finished = False
         self._gateways: tuple[int, ...] = ()
         self._listening: frozenset[int] = frozenset()
 
@@ -40,7 +41,7 @@ class Requests:
             guest.Graft: done(lambda request: graft.graft(request.token, request.delta)),
             guest.Hello: lambda _: guest.Greeting(guest.AGENT_PROTOCOL, VERSION),
             guest.Discover: self._discover,
-            guest.BeforePark: done(_before_park),
+            guest.BeforePark: done(self._before_park),
             guest.GetMemory: lambda _: guest.Memory(*map(procfs.meminfo_bytes, ("MemTotal", "MemFree"))),
             guest.Read: _read,
             guest.WarmUp: done(lambda _: trial_dump()),
@@ -67,6 +68,11 @@ class Requests:
         self._listening = frozenset(found.local.port for found in inventory.sockets if found.state == "listening")
         return inventory
 
+    def _before_park(self, _: guest.BeforePark) -> None:
+        self._finished = False
+        graft.finish()  # A snapshot that was taken during an earlier park brings its frozen originals back.
+        hooks.before_park()
+
     def _rehearse(self, _: guest.Rehearse) -> None:
         relax()
         rehearsal.rehearse(self._gateways)
@@ -82,8 +88,10 @@ class Requests:
         self.head_start.end()
         relax()
         graft.finish()
-        hooks.after_wake()
-        threading.Thread(target=schedule.catch_up, args=(request.slept_seconds,), daemon=True).start()
+        if not self._finished:  # The daemon repeats a request whose answer is late.
+            self._finished = True
+            hooks.after_wake()
+            threading.Thread(target=schedule.catch_up, args=(request.slept_seconds,), daemon=True).start()
 
     def _activity(self) -> str:
         for group in groups.frozen_groups():
@@ -132,8 +140,3 @@ def _hand_over(request: guest.HandOver) -> None:
         raise SeamlessError("its originals were thawed before the hand-over")
     group.mark("handed-over")
     shutil.rmtree(group.images, ignore_errors=True)
-
-
-def _before_park(_: guest.BeforePark) -> None:
-    graft.finish()  # A snapshot that was taken during an earlier park brings its frozen originals back.
-    hooks.before_park()
