@@ -36,7 +36,7 @@ def _clone(station: layout.Station, image: Path, saved: Path) -> None:
     domain = connection.defineXML(guests.domain_xml(station, image, _MEMORY_MIB, "ovs"))
     connection.restoreFlags(str(memory), domain.XMLDesc(), libvirt.VIR_DOMAIN_SAVE_RUNNING)
     memory.unlink()
-    rename = f"sleep 0.3; ip link set eth0 address {station.mac}; networkctl reconfigure eth0"
+    rename = f"sleep 0.3; ip link set eth0 down; ip link set eth0 address {station.mac} up; networkctl reconfigure eth0"
     guests.ssh(_TEMPLATE.name, f"setsid --fork sh -c '{rename}' >/dev/null 2>&1")
     if not wait_until(lambda: _serves(station), 120, 0.2):
         raise SeamlessError(f"{station.name} did not take its address")
@@ -93,8 +93,7 @@ def measure(_rounds: int) -> Report:
     crowd = [Guest(station) for station in _STATIONS]
     watching = _watching_percent(crowd)
     samples = {"at once, first wakes ever": _all_at_once(crowd)}
-    for guest in crowd:
-        guest.park()
+    samples["alone, with nothing learned"] = [guest.seamless(http(guest.station)) for guest in crowd]
     samples["alone"] = [guest.seamless(http(guest.station)) for guest in crowd[:_SINGLES]]
     samples["at once"] = _all_at_once(crowd)
     last_ms = max(sample.seconds for sample in samples["at once"]) * 1000

@@ -1,4 +1,4 @@
-"""Share the host between parks and wakes: room is made before a wake, and parks never slow one."""
+"""Share the host between parks and wakes: room is made before a wake, and no other work slows one."""
 
 import contextlib
 import logging
@@ -99,6 +99,15 @@ class Admission:
                 maker.join(_MOST_WAIT_FOR_ROOM_SECONDS)
         except (OSError, RuntimeError) as error:  # Nothing may stand in the way of the wake itself.
             log.error("cannot make room: %s", error, extra={"vm": vm})
+        try:
+            with self.hurrying():
+                yield
+        finally:
+            promise.until = time.monotonic() + FAULTING_IN_SECONDS
+
+    @contextlib.contextmanager
+    def hurrying(self) -> Iterator[None]:
+        """A client is waiting, so parks and tidying give way."""
         with self._changed:
             self._wakes += 1
         try:
@@ -106,7 +115,6 @@ class Admission:
         finally:
             with self._changed:
                 self._wakes -= 1
-                promise.until = time.monotonic() + FAULTING_IN_SECONDS
 
     def _make_room(self, vm: str) -> None:
         deadline = time.monotonic() + _MOST_WAIT_FOR_ROOM_SECONDS

@@ -120,8 +120,14 @@ def tidy_up(parking: Parking) -> None:
     served_at, record, trigger = time.monotonic(), parking.record, parking.trigger
     # A wake that no client was waiting for says nothing about what a client needs.
     learning = parking.slept and record.strategy == "swap" and trigger and trigger.kind in ("traffic", "copy")
+    admission = parking.host.admission
     if learning:
-        parking.gate.replied.wait(_SLOW_REPLY_SECONDS)
+        with admission.hurrying():
+            parking.gate.replied.wait(_SLOW_REPLY_SECONDS)
+    if admission.is_waking():  # Other VMs' clients go first, and by then the guest has touched much else.
+        learning = False
+        admission.yield_to_wakes()
+    if learning:
         parking.vm.working_set.remember_wake(record.hardware.pid, parking.wanted_port)
     for step in reversed(STEPS):
         if step.name == "sink":  # The network is the VM's own again, and nothing else has disturbed its memory.
