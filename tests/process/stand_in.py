@@ -102,7 +102,8 @@ class StandIn(DrivenVm):
         return Namespace(self.name).state() == "paused"
 
     def frozen_cgroups(self):
-        return list(self.freezer.rglob("seamless-*"))
+        """Unlike `rglob`, `walk` passes over one that the agent removes meanwhile."""
+        return [name for _, names, _ in os.walk(self.freezer) for name in names if name.startswith("seamless-")]
 
     def destroy(self):
         os.kill(self.pid, signal.SIGKILL)

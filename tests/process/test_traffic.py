@@ -48,7 +48,7 @@ def test_numbered_traffic_arrives_once_and_in_order(host, vm, cycles):
 @contextlib.contextmanager
 def lagging_flow_cache():
     """As on a busy host, the switch's revalidators seldom get to run."""
-    (control,), stop = layout.OVS_RUN.glob("ovs-vswitchd.*.ctl"), threading.Event()
+    control, stop = layout.OVS_RUN / f"ovs-vswitchd.{layout.service_pid('ovs-vswitchd')}.ctl", threading.Event()
 
     def lag():
         while not stop.wait(0.01):
