@@ -21,7 +21,11 @@ _PID_FILES = Path("/run/libvirt/qemu")
 _RUNNING = (libvirt.VIR_DOMAIN_RUNNING, libvirt.VIR_DOMAIN_BLOCKED)
 _PAUSED = (libvirt.VIR_DOMAIN_PAUSED, libvirt.VIR_DOMAIN_PMSUSPENDED)
 _QEMU_EVENTS = {"POWERDOWN": "power button", "RESET": "reset", "MIGRATION": "migration"}
-_DEVICE_EVENTS = (libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_ADDED, libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED)
+_EVENTS = (
+    libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE,
+    libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_ADDED,
+    libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED,
+)
 _MIGRATION = (
     libvirt.VIR_MIGRATE_LIVE
     | libvirt.VIR_MIGRATE_PEER2PEER
@@ -56,10 +60,8 @@ class Libvirt:
             with self._lock:
                 if self._connection is None or not self._connection.isAlive():
                     self._connection = libvirt.open(self._uri)
-                    lifecycle = libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE
-                    self._connection.domainEventRegisterAny(None, lifecycle, self._on_event, None)
-                    for kind in _DEVICE_EVENTS:
-                        self._connection.domainEventRegisterAny(None, kind, self._on_device_event, None)
+                    for kind in _EVENTS:
+                        self._connection.domainEventRegisterAny(None, kind, self._on_event, None)
                     # Listening does not taint a domain, as a monitor command would.
                     for event in _QEMU_EVENTS if self._connection.getType() == "QEMU" else ():
                         libvirt_qemu.qemuMonitorEventRegister(self._connection, None, event, self._on_qemu_event, None)
@@ -68,11 +70,9 @@ class Libvirt:
         except libvirt.libvirtError as error:
             raise SeamlessError(f"libvirt ({self._uri}) could not {doing}: {error}") from error
 
-    def _on_event(self, _connection: object, domain: libvirt.virDomain, event: int, *_: object) -> None:
+    def _on_event(self, _connection: object, domain: libvirt.virDomain, event: int | str, *_: object) -> None:
+        """`event` is a change of state, or the alias of a device."""
         self._on_change(domain.name(), "start" if event == libvirt.VIR_DOMAIN_EVENT_STARTED else "state")
-
-    def _on_device_event(self, _connection: object, domain: libvirt.virDomain, *_: object) -> None:
-        self._on_change(domain.name(), "state")
 
     def _on_qemu_event(self, _connection: object, domain: libvirt.virDomain, event: str, *_: object) -> None:
         self._on_change(domain.name(), _QEMU_EVENTS[event])
