@@ -14,8 +14,6 @@ from seamless.swap_suspend import balloon, working_set
 # What the VM keeps until its gateways are copied, so that the checkpoint is not slowed by swapping.
 _BULK_TARGET_BYTES = 192 * MIB
 _FLOOR_BYTES = 4 * MIB
-_EMPTY_BYTES = 40 * MIB  # Page tables stay, and grow with the guest.
-_TRIM_ATTEMPTS = 4
 
 
 def sweep(parking: Parking) -> None:
@@ -94,10 +92,8 @@ def unmark(parking: Parking) -> None:
 def trim(parking: Parking) -> None:
     pid, cap = parking.record.hardware.pid, parking.record.cap
     touched = working_set.mapped_pages(pid)
-    for _ in range(_TRIM_ATTEMPTS):  # A squeeze can stall for a while, far above the floor.
-        _squeeze(parking, _FLOOR_BYTES)
-        if (kept_bytes := cap.charged_bytes() if cap else 0) <= _EMPTY_BYTES:
-            break
+    _squeeze(parking, _FLOOR_BYTES)
+    kept_bytes = cap.charged_bytes() if cap else 0
     if kept_bytes > max(_BULK_TARGET_BYTES, parking.record.awake_bytes // 2):
         raise SeamlessError(f"{kept_bytes // MIB} MiB of its memory would not go into swap; add swap to the host")
 

@@ -12,7 +12,8 @@ from seamless.protocol.errors import Refused
 
 _MIB = 1 << 20
 _STEP_BYTES = 64 * _MIB
-_FRUITLESS_STEPS = 4
+_FRUITLESS_STEPS, _FRUITLESS_STEPS_FAR_OFF = 4, 9  # Reclaim can stall for a second or two.
+_FAR_OFF_BYTES = 36 * _MIB  # Page tables stay, and grow with the guest.
 _WRITEBACK_SECONDS = 0.05  # A page can be freed only once the disk has it.
 _V1_LIMIT, _V1_OOM = "memory.limit_in_bytes", "memory.oom_control"
 
@@ -51,7 +52,9 @@ class Cap:
     def squeeze(self, target_bytes: int, proceed: Callable[[], None]) -> None:
         """In steps, between which `proceed` may raise and the cap is lifted. Stops when it no longer helps."""
         fruitless, lowest = 0, self.charged_bytes()
-        while fruitless < _FRUITLESS_STEPS and (charged := self.charged_bytes()) > target_bytes + _MIB:
+        while (charged := self.charged_bytes()) > target_bytes + _MIB:
+            if fruitless >= (_FRUITLESS_STEPS_FAR_OFF if charged > target_bytes + _FAR_OFF_BYTES else _FRUITLESS_STEPS):
+                return
             proceed()
             try:
                 self._reclaim_to(max(target_bytes, charged - _STEP_BYTES), charged)

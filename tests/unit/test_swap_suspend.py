@@ -69,6 +69,18 @@ def test_a_squeeze_goes_as_far_as_it_can_and_cannot_kill(cgroup, floor_mib):
             assert dict(cgroup.writes[:index])[OOM] == "1"
 
 
+@pytest.mark.parametrize(("stall_mib", "left_mib"), [(150, 4), (20, 20)])
+def test_a_squeeze_waits_out_a_stall_only_far_from_its_target(cgroup, stall_mib, left_mib):
+    stalled = []
+
+    def proceed():
+        stalled.append(cgroup.charged == stall_mib * MIB)
+        cgroup.floor_bytes = stall_mib * MIB if sum(stalled) < 7 else 0
+
+    Cap.of(1234).squeeze(4 * MIB, proceed)
+    assert cgroup.charged == left_mib * MIB
+
+
 def test_a_squeeze_that_fails_lifts_the_cap(cgroup):
     cgroup.floor_bytes, cgroup.error = 200 * MIB, errno.EIO
     with pytest.raises(OSError, match=os.strerror(errno.EIO)):
