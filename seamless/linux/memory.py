@@ -16,6 +16,8 @@ RESIDENT = bytes(bool(top & _PRESENT) for top in range(256))
 PRIVATE = bytes(bool(top & (_PRESENT | _SWAPPED)) and not top & _FILE for top in range(256))
 _RUN = re.compile(b"\x01+")
 _PAGES_AT_ONCE = 1 << 18
+_FRAME_MASK = (1 << 55) - 1
+HUGE_PAGE_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -85,3 +87,12 @@ def page_runs(pid: int, areas: list[Area], which: bytes) -> Iterator[tuple[int, 
                 entries = os.pread(pagemap.fileno(), count * 8, start // PAGE_BYTES * 8)
                 for run in _RUN.finditer(entries[7::8].translate(which)):
                     yield start + run.start() * PAGE_BYTES, start + run.end() * PAGE_BYTES
+
+
+def is_huge_page(pid: int, address: int) -> bool:
+    """Whether one huge page backs the aligned range, going by its page frames. Only root is shown those."""
+    count = HUGE_PAGE_BYTES // PAGE_BYTES
+    with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
+        entries = memoryview(os.pread(pagemap.fileno(), count * 8, address // PAGE_BYTES * 8)).cast("Q")
+    frames = [entry & _FRAME_MASK for entry in entries[:: count - 1]]
+    return len(frames) == 2 and not frames[0] % count and frames[1] - frames[0] == count - 1

@@ -18,13 +18,12 @@ from dataclasses import dataclass
 
 from seamless.linux import libc
 from seamless.linux.libc import PAGE_BYTES
-from seamless.linux.memory import RESIDENT, ProcessMemory, areas_of, page_runs
+from seamless.linux.memory import HUGE_PAGE_BYTES, RESIDENT, ProcessMemory, areas_of, is_huge_page, page_runs
 
 _REMEMBERED_WAKES = 6
 _FADING, _REHEARSED_WORTH, _LATE_WORTH, _GUESS_WORTH = 0.8, 0.3, 0.1, 0.2
 _MOST_GUESSED_PAGES = 4096
 _TESTED_ONE_IN = 6
-_HUGE_PAGE_BYTES = 2 << 20
 _PAGES_AT_ONCE = 256
 _MOST_PAGES = 1 << 16
 
@@ -33,10 +32,11 @@ def mapped_pages(pid: int) -> list[int]:
     pages: list[int] = []
     with contextlib.suppress(OSError):  # The VM has ended.
         for start, end in page_runs(pid, areas_of(pid), RESIDENT):
-            # A whole huge page is new memory that one touch brought in, not something to fetch.
-            huge_start, huge_end = -(-start // _HUGE_PAGE_BYTES) * _HUGE_PAGE_BYTES, end & -_HUGE_PAGE_BYTES
-            spans = [(start, huge_start), (huge_end, end)] if huge_start < huge_end else [(start, end)]
-            pages += (page for low, high in spans for page in range(low, high, PAGE_BYTES))
+            for aligned in range(start & -HUGE_PAGE_BYTES, end, HUGE_PAGE_BYTES):
+                low, high = max(start, aligned), min(end, aligned + HUGE_PAGE_BYTES)
+                # A huge page is new memory that one touch brought in, not something to fetch.
+                if high - low < HUGE_PAGE_BYTES or not is_huge_page(pid, low):
+                    pages += range(low, high, PAGE_BYTES)
             if len(pages) > _MOST_PAGES:
                 break
     return pages

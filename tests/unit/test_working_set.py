@@ -1,12 +1,15 @@
 """Which of a paused VM's pages are kept, mapped and fetched at the wake."""
 
+import ctypes
 import itertools
 import mmap
 import os
+import random
 
 import pytest
 
-from seamless.linux.memory import RESIDENT, areas_of, page_runs
+from seamless.linux import procfs
+from seamless.linux.memory import HUGE_PAGE_BYTES, RESIDENT, areas_of, page_runs
 from seamless.swap_suspend import working_set
 from seamless.swap_suspend.working_set import WorkingSet
 
@@ -70,6 +73,22 @@ def test_what_did_not_fit_is_fetched_when_its_port_is_wanted(qemu):
     assert qemu.cached == block(0) | block(3)
     qemu.pages.fetch_spare(1, 22)
     assert qemu.cached == block(0) | block(3) | block(1)
+
+
+@pytest.mark.parametrize("advice", [mmap.MADV_NOHUGEPAGE, mmap.MADV_HUGEPAGE])
+def test_a_range_that_is_used_throughout_counts_unless_it_is_one_huge_page(advice):
+    def huge_bytes():
+        return procfs.size_bytes(procfs.fields("/proc/self/smaps_rollup")["AnonHugePages"])
+
+    with mmap.mmap(-1, 2 * HUGE_PAGE_BYTES, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(advice)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        offset, before = -start % HUGE_PAGE_BYTES, huge_bytes()
+        for page in random.Random(0).sample(range(offset, offset + HUGE_PAGE_BYTES, PAGE), 512):
+            memory[page] = 1
+        is_huge = huge_bytes() > before  # The kernel may have none to give.
+        found = [page for page in working_set.mapped_pages(os.getpid()) if start <= page < start + len(memory)]
+    assert len(found) == (0 if is_huge and not os.geteuid() else 512)
 
 
 def test_pages_are_mapped_in_a_real_process_and_holes_are_passed_over(tmp_path):
