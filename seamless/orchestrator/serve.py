@@ -10,6 +10,7 @@ from pathlib import Path
 
 from seamless.linux import systemd
 from seamless.linux.waiting import wait_until
+from seamless.orchestrator import vigil
 from seamless.orchestrator.api import ApiServer
 from seamless.orchestrator.config import load_config
 from seamless.orchestrator.daemon import Daemon
@@ -37,6 +38,8 @@ def serve(config_path: Path | None, connect: Callable[[str], Hypervisor]) -> Non
     daemon.parker.start()
     stopping = threading.Event()
     daemon.leftovers.start(stopping)
+    rounds = (daemon.parkings, daemon.hypervisor.paused, stopping)
+    threading.Thread(target=vigil.make_rounds, args=rounds, name="rounds", daemon=True).start()
     if daemon.fleet:
         daemon.fleet.start(stopping)
     systemd.notify("READY=1")
