@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 
 from seamless.linux.waiting import wait_until
 from seamless.orchestrator.settings import MIB, DaemonSettings
+from seamless.orchestrator.turns import Turns
 from seamless.protocol.errors import Refused, SeamlessError
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class Admission:
         self._changed = threading.Condition()
         self._parks = self._wakes = 0
         self._promises: list[Promise] = []
+        self.turns = Turns(os.cpu_count() or 1)
 
     @contextlib.contextmanager
     def parking(self, proceed: Callable[[], None]) -> Iterator[None]:

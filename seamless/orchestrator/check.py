@@ -13,6 +13,7 @@ from seamless.protocol import guest
 from seamless.protocol.errors import Refused
 from seamless.swap_suspend import balloon
 from seamless.swap_suspend.cap import Cap
+from seamless.swap_suspend.cpu_weight import CpuWeight
 from seamless.swap_suspend.machine import Hardware, Machine
 
 STRATEGIES = ("swap", "ram", "disk")
@@ -55,6 +56,7 @@ def check(host: Host, machine: Machine, agent: AgentLink, settings: VmSettings) 
         gateways=choice.gateways,
         copy_obstacle=choice.copy_obstacle,
         cap=cap,
+        cpu_weight=CpuWeight.of(hardware.pid),
         awake_bytes=cap.charged_bytes(),
         swapped_bytes=procfs.size_bytes(procfs.fields(f"/proc/{hardware.pid}/status")["VmSwap"]),
     )

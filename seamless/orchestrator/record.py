@@ -7,6 +7,7 @@ from seamless.protocol.api import GatewayStatus, WakeReport
 from seamless.protocol.inventory import Interface, Socket
 from seamless.sink.container import Sink
 from seamless.swap_suspend.cap import Cap
+from seamless.swap_suspend.cpu_weight import CpuWeight
 from seamless.swap_suspend.machine import Hardware
 
 
@@ -42,6 +43,7 @@ class ParkRecord:
     alarm_at: float | None = None
     alarm_cause: str = ""
     sink_server: str = ""  # empty for this host
+    cpu_weight: CpuWeight | None = None
 
     @property
     def sink_name(self) -> str:

@@ -36,6 +36,9 @@ def wake(parking: Parking) -> dict[str, float]:
             yield
         phases[name] = time.monotonic() - started
 
+    if _client_waits(parking):
+        with phase("turn"):
+            _take_turn(parking)
     for group in groups:
         parking.gate.recall(group.token)
     if parking.slept and parking.record.strategy == "swap":
@@ -58,7 +61,8 @@ def wake(parking: Parking) -> dict[str, float]:
         if groups and ports and not parking.wanted and not ports & copied_ports:
             # The client is waiting for another server, which a graft would take the guest's CPU from.
             with phase("first reply"):
-                parking.gate.replied.wait(_HEAD_START_SECONDS)
+                if parking.gate.replied.wait(_HEAD_START_SECONDS):
+                    _end_turn(parking)
         with phase("graft"):
             # Those that a client is waiting for go first.
             for group in sorted(groups, key=lambda group: group.token not in parking.wanted):
@@ -69,6 +73,23 @@ def wake(parking: Parking) -> dict[str, float]:
                 else:
                     copies.abandon(parking, group, "the VM was stopped or reset while it was parked", everything=True)
     return phases
+
+
+def _client_waits(parking: Parking) -> bool:
+    return parking.slept and parking.trigger is not None and parking.trigger.kind in ("traffic", "copy")
+
+
+def _take_turn(parking: Parking) -> None:
+    """A guest that has answered stays busy for a while, and must not slow those whose clients still wait."""
+    parking.host.admission.turns.take(parking.vm.name)
+    if parking.record.cpu_weight:
+        parking.record.cpu_weight.favour()
+
+
+def _end_turn(parking: Parking) -> None:
+    parking.host.admission.turns.end(parking.vm.name)
+    if parking.record.cpu_weight:
+        parking.record.cpu_weight.restore()
 
 
 def _wanted_port(parking: Parking) -> int:
@@ -117,13 +138,13 @@ def _restore(parking: Parking) -> None:
 
 def tidy_up(parking: Parking) -> None:
     """Off the critical path."""
-    served_at, record, trigger = time.monotonic(), parking.record, parking.trigger
-    # A wake that no client was waiting for says nothing about what a client needs.
-    learning = parking.slept and record.strategy == "swap" and trigger and trigger.kind in ("traffic", "copy")
-    admission = parking.host.admission
-    if learning:
+    served_at, record, admission = time.monotonic(), parking.record, parking.host.admission
+    if _client_waits(parking):
         with admission.hurrying():
             parking.gate.replied.wait(_SLOW_REPLY_SECONDS)
+    _end_turn(parking)  # Also one that a killed daemon took.
+    # A wake that no client was waiting for says nothing about what a client needs.
+    learning = _client_waits(parking) and record.strategy == "swap"
     if admission.is_waking():  # Other VMs' clients go first, and by then the guest has touched much else.
         learning = False
         admission.yield_to_wakes()

@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 
+from seamless.orchestrator import vigil
 from seamless.protocol.errors import Refused, RolledBack
 from tests.unit.world import PATIENCE_SECONDS, STRATEGIES, World
 
@@ -55,6 +56,42 @@ def test_trouble_at_each_point_of_a_cycle_leaves_nothing_behind(world, strategy,
 
         world.on_point = on_point
         go_round()
+
+
+@pytest.mark.parametrize(("client", "weight"), [(True, "10000"), (False, "100")])
+def test_a_vm_goes_first_only_while_a_client_waits_for_it(world, client, weight):
+    world.park("swap")
+    seen = {}
+    world.on_point = lambda name: seen.update({name: world.weight.read_text()})
+    world.send(80) if client else world.lifecycle.wake("a test")
+    world.assert_all_is_undone()
+    assert (seen["libvirt.running"], seen["agent.Finish"]) == (weight, "100")
+
+
+@pytest.mark.parametrize(
+    ("trouble", "cause"), [("sink", "its sink ended"), ("resume", "somebody else resumed it"), ("clock", "a backup")]
+)
+def test_what_gives_no_event_is_found_on_the_rounds(world, monkeypatch, trouble, cause):
+    monkeypatch.setattr(vigil, "_ROUND_SECONDS", 0.001)
+    world.park("swap")
+    parking, stopping, asleep = world.lifecycle.cycle.parking, threading.Event(), threading.Event()
+    monkeypatch.setattr(vigil, "_until_next_look", lambda _: asleep.set())
+    parking.attention.set()
+    assert asleep.wait(PATIENCE_SECONDS)
+    time.sleep(0.05)
+    if trouble == "sink":
+        world.site.trouble = lambda _: cause
+    elif trouble == "resume":
+        world.machine.now = "running"
+    else:
+        parking.update(alarm_at=time.time(), alarm_cause=cause)
+    arguments = (lambda: [parking], lambda: ["vm"] * (world.machine.now == "paused"), stopping)
+    threading.Thread(target=vigil.make_rounds, args=arguments, daemon=True).start()
+    try:
+        world.assert_all_is_undone()
+    finally:
+        stopping.set()
+    assert world.lifecycle.history.last_wake.cause == cause
 
 
 def test_a_vm_that_is_kept_awake_is_woken_and_not_parked(world):

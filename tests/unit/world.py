@@ -27,6 +27,7 @@ from seamless.protocol.state import Delta, Snapshot, SocketDelta
 from seamless.sink.container import Sink
 from seamless.swap_suspend import balloon, working_set
 from seamless.swap_suspend.cap import Cap
+from seamless.swap_suspend.cpu_weight import CpuWeight
 from seamless.swap_suspend.machine import Hardware
 from tests.unit.samples import VM, VM_MAC, connection, listener, tcp
 
@@ -228,6 +229,8 @@ class World:
         self.machine, self.agent, self.tracer = Machine(self), Agent(self), Tracer(self)
         self.site, self.nic, self.journal = Site(self), Diversion(self), Journal(folder / "journal.db")
         self.folder, self.capped = folder, False
+        self.weight = folder / "cpu.weight"
+        self.weight.write_text("100")
         self._simulate_kernel(monkeypatch)
         settings = DaemonSettings(run_dir=folder)
         host = SimpleNamespace(
@@ -267,6 +270,7 @@ class World:
             (balloon, "worthwhile_bytes", lambda *_: 256 * MIB),
             (working_set, "mapped_pages", lambda _: []),
             (working_set, "read_back", nothing),
+            (CpuWeight, "of", lambda _: CpuWeight(str(self.weight), 100)),
             (Cap, "of", lambda _: Cap(str(self.folder), {})),
             (Cap, "squeeze", squeeze),
             (Cap, "lift", lambda _: setattr(self, "capped", False)),
@@ -308,6 +312,7 @@ class World:
         assert (self.agent.frozen, self.agent.hooks_ran, self.capped) == ({}, False, False)
         assert (self.tracer.copies, self.site.running) == ({}, set())
         assert (self.nic.diverted, self.nic.outer) == (False, -1)
+        assert self.weight.read_text() == "100"
         assert sorted(self.delivered) == self.sent
         with contextlib.closing(Journal(self.folder / "journal.db")) as reopened:
             assert (reopened.damage, reopened.parks_at_start) == ("", {})
