@@ -5,12 +5,15 @@ import re
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from seamless.lab import guests, images, layout
 from seamless.linux import procfs
 from seamless.sink.image import SUITE
+from seamless.swap_suspend.cpu_weight import CpuWeight
 from tests.driving import ask, eventually, supervisor_stopped
 from tests.leaks import assert_nothing_left
 from tests.vm.real_vm import PATIENT, seamless, short_of_memory, virsh
@@ -37,6 +40,23 @@ def test_a_parked_vm_survives_a_killed_service(vm, service):
     eventually(vm.libvirt_answers)
     vm.stays_parked(3)
     assert login.run("echo fine") == "fine"
+
+
+def test_a_vm_goes_first_until_it_has_answered_even_if_the_daemon_dies_meanwhile(vm):
+    weight, libvirtd = Path(CpuWeight.of(vm.qemu()).path), layout.service_pid("libvirtd")
+    usual = int(weight.read_text())
+    vm.park(strategy="ram")
+    with ThreadPoolExecutor(1) as client:
+        os.kill(libvirtd, signal.SIGSTOP)
+        try:
+            request = client.submit(vm.get)
+            eventually(lambda: int(weight.read_text()) > usual)
+            os.kill(layout.service_pid("daemon"), signal.SIGKILL)
+        finally:
+            os.kill(libvirtd, signal.SIGCONT)
+        assert " 200 " in request.result()
+    eventually(lambda: int(weight.read_text()) == usual)
+    eventually(vm.answers)
 
 
 def test_the_rescue_wakes_a_vm_with_no_daemon(vm, bridge_kind):
