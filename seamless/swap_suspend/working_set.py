@@ -24,6 +24,7 @@ _REMEMBERED_WAKES = 6
 _FADING, _REHEARSED_WORTH, _LATE_WORTH, _GUESS_WORTH = 0.8, 0.3, 0.1, 0.2
 _MOST_GUESSED_PAGES = 4096
 _TESTED_ONE_IN = 6
+_MOVED_SHARE = 0.04
 _PAGES_AT_ONCE = 256
 _MOST_PAGES = 1 << 16
 
@@ -55,6 +56,7 @@ class WorkingSet:
         self._wakes: deque[_Wake] = deque(maxlen=_REMEMBERED_WAKES)
         self._parks = 0
         self._rehearsed: Sequence[int] = ()
+        self._certain: Sequence[int] = ()
         self._presumed: Collection[int] = ()  # mapped at the park for the rehearsal's sake alone
         self._spare: dict[int, list[array[int]]] = {}
 
@@ -84,8 +86,7 @@ class WorkingSet:
 
     def keep(self, pid: int, rehearsed: Sequence[int], possible: Iterable[int], has_room: Callable[[], bool]) -> None:
         """Only the cgroup can tell what a page costs: many are QEMU's own files, which all VMs share."""
-        # One rehearsal alone also has whatever else the guest happened to do meanwhile.
-        certain, self._rehearsed = set(rehearsed).intersection(self._rehearsed or rehearsed), rehearsed
+        certain = self._certain_among(rehearsed)
         ranked, kept = self._ranked(pid, certain, rehearsed, possible), 0
         while kept < len(ranked) and has_room():
             read_back(pid, _vectors(ranked[kept : kept + _PAGES_AT_ONCE]))
@@ -94,8 +95,18 @@ class WorkingSet:
         self._presumed = array("Q", certain - habitual)
         map_pages(pid, sorted(habitual.union(certain).intersection(ranked[:kept])))
         self._spare = {0: _vectors(left_out[:_MOST_GUESSED_PAGES])}
-        for wake in reversed(self._wakes) if pid == self._pid else ():
-            self._spare[wake.port] = _vectors(set(wake.early).intersection(left_out))
+        for port, wake in {each.port: each for each in reversed(self._wakes) if pid == self._pid}.items():
+            self._spare[port] = _vectors({*wake.early, *rehearsed}.intersection(left_out))
+
+    def _certain_among(self, rehearsed: Sequence[int]) -> set[int]:
+        """Those of the last rehearsal too, as one alone also has whatever else the guest happened to do meanwhile."""
+        pages = set(rehearsed)
+        certain = pages.intersection(self._rehearsed or pages)
+        # An emulator moves what every wake touches when it flushes its translations, or resizes their index.
+        if len(set(self._certain) - pages) > len(self._certain) * _MOVED_SHARE:
+            certain |= pages.difference(*(wake.early for wake in self._wakes))
+        self._rehearsed, self._certain = rehearsed, array("Q", certain)
+        return certain
 
     def _habitual(self, pid: int) -> set[int]:
         """The pages of both of the last two wakes, less the share whose turn it is to be put to the test."""
@@ -106,7 +117,7 @@ class WorkingSet:
         return {page for page in both if (page // PAGE_BYTES + self._parks) % _TESTED_ONE_IN}
 
     def fetch_spare(self, pid: int, port: int) -> None:
-        """Start reading what the last wake for this port used and did not fit, ahead of the guest's own faults."""
+        """Start reading what did not fit of the rehearsal and the last wake for this port, ahead of the guest."""
         spare, self._spare = self._spare, {}
         with contextlib.suppress(OSError):
             read_back(pid, spare.get(port, spare.get(0, [])))

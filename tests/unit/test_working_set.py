@@ -53,6 +53,21 @@ def test_what_one_rehearsal_happened_to_touch_does_not_displace_what_wakes_use(q
     assert qemu.cached == block(0) | block(9)
 
 
+def test_what_one_rehearsal_touched_and_did_not_fit_is_fetched_at_the_wake(qemu):
+    qemu.park(block(0), 2)
+    qemu.wake(80, block(0) | block(9))
+    qemu.park(block(0) | block(1), 2)
+    qemu.pages.fetch_spare(1, 80)
+    assert qemu.cached == block(0) | block(9) | block(1)
+
+
+def test_when_the_rehearsals_pages_move_their_new_places_are_kept_at_once(qemu):
+    qemu.park(block(0) | block(1), 3)
+    qemu.wake(80, block(8) | block(9))
+    qemu.park(block(0) | block(2), 3)
+    assert qemu.mapped == block(0) | block(2)
+
+
 def test_pages_that_wakes_stop_using_are_dropped_although_they_were_mapped(qemu):
     for used in [block(1)] * 3:
         qemu.park(block(0), 3)
