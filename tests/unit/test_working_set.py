@@ -106,6 +106,15 @@ def test_a_range_that_is_used_throughout_counts_unless_it_is_one_huge_page(advic
     assert len(found) == (0 if is_huge and not os.geteuid() else 512)
 
 
+def test_the_pages_of_the_largest_area_are_listed_last(monkeypatch):
+    monkeypatch.setattr(working_set, "_MOST_PAGES", 1 << 30)
+    with mmap.mmap(-1, 1 << 30) as ram:
+        ram[0] = 1
+        start = ctypes.addressof(ctypes.c_char.from_buffer(ram))
+        touched = working_set.mapped_pages(os.getpid())
+    assert touched[-1] == start < max(touched)
+
+
 def test_pages_are_mapped_in_a_real_process_and_holes_are_passed_over(tmp_path):
     (tmp_path / "memory").write_bytes(b"x" * PAGE)
     with (tmp_path / "memory").open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):
