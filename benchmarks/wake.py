@@ -1,6 +1,7 @@
 """Time wakes at the client, with the contenders interleaved."""
 
 import contextlib
+import re
 from collections import defaultdict
 
 from benchmarks import throughput, worst_moment
@@ -10,11 +11,17 @@ from seamless.lab import layout
 from seamless.lab.bring_up import bring_up
 from seamless.lab.clients import KEEPALIVES, Login
 from seamless.linux import procfs
+from seamless.linux.libc import PAGE_BYTES
 
 AWAKE, PAUSE, UNREHEARSED, MANAGED_SAVE = "awake", "pause only", "swap, unrehearsed", "virsh managedsave"
 HTTP, KEYSTROKE, FIRST = "SEaMLESS: HTTP", "SEaMLESS: keystroke", "SEaMLESS: first wake ever"
 CRIU = "criu restore in the guest"
 PLOTTED = (AWAKE, PAUSE, HTTP, KEYSTROKE, UNREHEARSED, CRIU, MANAGED_SAVE)
+
+
+def _per_cpu_free_bytes() -> int:
+    """The kernel hands these out first, but leaves them out of /proc/meminfo."""
+    return sum(map(int, re.findall(r"count: +(\d+)", procfs.text("/proc/zoneinfo")))) * PAGE_BYTES
 
 
 def measure(rounds: int) -> Report:
@@ -31,10 +38,11 @@ def measure(rounds: int) -> Report:
         twin.checkpoint(twin_login)
         web(), twin_web()
 
-        before = (procfs.meminfo_bytes("MemAvailable"), ours.charged_bytes())
+        before = (procfs.meminfo_bytes("MemAvailable"), ours.charged_bytes(), _per_cpu_free_bytes())
         ours.park()
         facts: dict[str, object] = {
             "MiB that MemAvailable rose at the first park": (procfs.meminfo_bytes("MemAvailable") - before[0]) >> 20,
+            "MiB that the per-CPU lists of free pages rose": (_per_cpu_free_bytes() - before[2]) >> 20,
             "MiB that the cgroups fell": (before[1] - ours.api.status(ours.station.name).resident_bytes) >> 20,
         }
         samples[FIRST].append(ours.seamless(web))
