@@ -4,6 +4,7 @@ import secrets
 import time
 from array import array
 
+from seamless.linux import procfs
 from seamless.orchestrator.parking import Parking
 from seamless.orchestrator.settings import MIB
 from seamless.protocol import guest
@@ -14,6 +15,7 @@ from seamless.swap_suspend import balloon, working_set
 # What the VM keeps until its gateways are copied, so that the checkpoint is not slowed by swapping.
 _BULK_TARGET_BYTES = 192 * MIB
 _FLOOR_BYTES = 4 * MIB
+_COUNTED_PAGE_TABLE_BYTES = 4 * MIB  # towards `resident_target`; a guest of 1 GiB has less
 
 
 def sweep(parking: Parking) -> None:
@@ -89,6 +91,13 @@ def unmark(parking: Parking) -> None:
         parking.machine.mark(parked=False)
 
 
+def _page_table_bytes(pid: int) -> int:
+    try:
+        return procfs.size_bytes(procfs.fields(f"/proc/{pid}/status")["VmPTE"])
+    except (OSError, KeyError):  # The VM has ended.
+        return 0
+
+
 def trim(parking: Parking) -> None:
     pid, cap = parking.record.hardware.pid, parking.record.cap
     touched = working_set.mapped_pages(pid)
@@ -96,9 +105,11 @@ def trim(parking: Parking) -> None:
     kept_bytes = cap.charged_bytes() if cap else 0
     if kept_bytes > max(_BULK_TARGET_BYTES, parking.record.awake_bytes // 2):
         raise SeamlessError(f"{kept_bytes // MIB} MiB of its memory would not go into swap; add swap to the host")
+    # They cannot be swapped, and those of a large guest would leave no room for the pages that it wakes with.
+    most_bytes = parking.settings.resident_target_bytes + max(0, _page_table_bytes(pid) - _COUNTED_PAGE_TABLE_BYTES)
 
     def has_room() -> bool:
-        return cap is not None and cap.charged_bytes() + MIB < parking.settings.resident_target_bytes
+        return cap is not None and cap.charged_bytes() + MIB < most_bytes
 
     parking.vm.working_set.keep(pid, parking.rehearsed, touched, has_room)
 

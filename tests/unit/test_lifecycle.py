@@ -9,8 +9,11 @@ from collections import Counter
 
 import pytest
 
+from seamless.linux import procfs
 from seamless.orchestrator import vigil
 from seamless.protocol.errors import Refused, RolledBack
+from seamless.swap_suspend import working_set
+from seamless.swap_suspend.cap import Cap
 from tests.unit.world import PATIENCE_SECONDS, STRATEGIES, World
 
 
@@ -56,6 +59,20 @@ def test_trouble_at_each_point_of_a_cycle_leaves_nothing_behind(world, strategy,
 
         world.on_point = on_point
         go_round()
+
+
+@pytest.mark.parametrize(("tables_mib", "kept_mib"), [(2, 51), (14, 61)])
+def test_a_large_guests_page_tables_leave_its_wake_as_much_room(world, monkeypatch, tables_mib, kept_mib):
+    read, fields = [], procfs.fields
+    monkeypatch.setattr(procfs, "fields", lambda path: fields(path) | {"VmPTE": f"{tables_mib << 10} kB"})
+    monkeypatch.setattr(working_set, "mapped_pages", lambda _: range(0, 80 << 20, 4096))
+    monkeypatch.setattr(working_set, "map_pages", lambda *_: None)
+    monkeypatch.setattr(working_set, "read_back", lambda _, vectors: read.extend(sum(each[1::2]) for each in vectors))
+    monkeypatch.setattr(Cap, "charged_bytes", lambda _: sum(read))
+    world.park("swap")
+    assert sum(read) >> 20 == kept_mib
+    world.lifecycle.wake("a test")
+    world.assert_all_is_undone()
 
 
 @pytest.mark.parametrize(("client", "weight"), [(True, "10000"), (False, "100")])
