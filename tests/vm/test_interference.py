@@ -46,6 +46,7 @@ def test_a_vm_goes_first_until_it_has_answered_even_if_the_daemon_dies_meanwhile
     weight, libvirtd = Path(CpuWeight.of(vm.qemu()).path), layout.service_pid("libvirtd")
     usual = int(weight.read_text())
     vm.park(strategy="ram")
+    vm.stays_parked(3)  # The daemon asks libvirt once more, just after the park.
     with ThreadPoolExecutor(1) as client:
         os.kill(libvirtd, signal.SIGSTOP)
         try:
