@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+from seamless.config.settings import MIB
 from seamless.lab.etcd import Etcd, free_loopback_address
 from seamless.linux import procfs
 from seamless.orchestrator.fleet.directory import Directory, HostRecord
 from seamless.orchestrator.fleet.store import Store
-from seamless.orchestrator.settings import MIB
 from seamless.protocol.api import FleetHost, FleetVm
 
 _WRITERS = 8

@@ -1,1 +1,1 @@
-"""Internal. The `seamless` command."""
+"""Internal. The `seamless` command. `main` lists the subcommands."""

@@ -25,12 +25,12 @@ def install(
     context: typer.Context, vm: Vm, target: _Target = None, config: ConfigOption = None, as_json: Json = False
 ) -> None:
     """Add the channel to a VM, and install or upgrade the agent in it over SSH."""
-    from seamless.orchestrator.enrol import steps
+    from seamless.install import enrolment
 
     refuse_remote(context)
     settings = host_config(context, config).daemon
     with _awake(vm, "the agent is being installed"):
-        result = steps.install(os.environ.get("LIBVIRT_DEFAULT_URI") or settings.libvirt_uri, vm, target, note)
+        result = enrolment.install(os.environ.get("LIBVIRT_DEFAULT_URI") or settings.libvirt_uri, vm, target, note)
     if as_json:
         print_json(result)
         return
@@ -46,12 +46,12 @@ def uninstall(
     context: typer.Context, vm: Vm, target: _Target = None, config: ConfigOption = None, as_json: Json = False
 ) -> None:
     """Wake a VM, and remove the agent and its channel."""
-    from seamless.orchestrator.enrol import steps
+    from seamless.install import enrolment
 
     refuse_remote(context)
     settings = host_config(context, config).daemon
     with _awake(vm, "the agent is being removed"):
-        warnings = steps.uninstall(os.environ.get("LIBVIRT_DEFAULT_URI") or settings.libvirt_uri, vm, target, note)
+        warnings = enrolment.uninstall(os.environ.get("LIBVIRT_DEFAULT_URI") or settings.libvirt_uri, vm, target, note)
     if as_json:
         print_json({"vm": vm, "warnings": warnings})
         return
@@ -63,7 +63,7 @@ def uninstall(
 @app.command("cloud-init")
 def cloud_init() -> None:
     """Print cloud-init user data that installs the agent in a new VM."""
-    from seamless.orchestrator.enrol.guest_setup import cloud_init_user_data
+    from seamless.install.guest_setup import cloud_init_user_data
 
     typer.echo(cloud_init_user_data(), nl=False)
 

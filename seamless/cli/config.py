@@ -19,18 +19,16 @@ def check(
 ) -> None:
     """Validate a configuration file and print the settings in effect."""
     try:
-        from seamless.orchestrator import config  # A client on a laptop lacks what this imports.
-    except ModuleNotFoundError as error:
+        from seamless.config.file import CONFIG_VERSION, describe, describe_rule, load_config
+    except ModuleNotFoundError as error:  # A client on a laptop lacks pydantic.
         raise Refused(f"checking a file needs {error.name}; install seamless-vm[host], or run this on a host") from None
 
-    loaded = config.load_config(file)
-    daemon, defaults = config.describe_daemon(loaded.daemon), config.describe_vm(loaded.defaults)
-    rules = [{"match": rule.match, **config.describe_rule(rule)} for rule in loaded.rules]
-    sink_server = config.describe_sink_server(loaded.sink_server)
-    fleet = config.describe_fleet(loaded.fleet) if loaded.fleet else None
-    single = {"daemon": daemon, "sink_server": sink_server, "fleet": fleet, "defaults": defaults}
+    loaded = load_config(file)
+    rules = [describe_rule(rule) for rule in loaded.rules]
+    names = ("daemon", "sink_server", "fleet", "defaults")
+    single = {name: describe(table) if (table := getattr(loaded, name)) else None for name in names}
     if as_json:
-        document = {"version": config.CONFIG_VERSION, **single, "vm": rules}
+        document = {"version": CONFIG_VERSION, **single, "vm": rules}
         typer.echo(json.dumps(document, indent=2))
         return
     tables = [_table(f"[{name}]", settings) for name, settings in single.items() if settings]

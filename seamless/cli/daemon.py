@@ -10,15 +10,15 @@ from seamless.cli.on_host import ConfigOption
 
 def daemon(config: ConfigOption = None) -> None:
     """Run the host's service."""
+    from seamless.hypervisor.domain import Libvirt
     from seamless.orchestrator.serve import serve
-    from seamless.swap_suspend.domain import Libvirt
 
     serve(config, Libvirt)
 
 
 def sink_image(config: ConfigOption = None) -> None:
     """Build the sink's image from Debian's packages, and give it to Docker."""
-    from seamless.orchestrator.config import load_config
+    from seamless.config.file import load_config
     from seamless.sink.image import build_sink_archive, import_sink_image
 
     settings = load_config(config).daemon

@@ -32,8 +32,8 @@ def doctor(context: typer.Context, vm: OptionalVm = None, config: ConfigOption =
 
 def _host_findings(context: typer.Context, path: Path | None) -> list[Finding]:
     try:
-        from seamless.orchestrator.config import DEFAULT_PATH
-        from seamless.orchestrator.doctor.host import check_host
+        from seamless.config.file import DEFAULT_PATH
+        from seamless.doctor.host import check_host
     except ModuleNotFoundError as error:
         detail = f"not checked, because the Python module {error.name} is missing"
         return [Finding("host", "warning", detail, "run `pip install 'seamless-vm[host]'`, or name a host with --host")]

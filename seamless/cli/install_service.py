@@ -20,7 +20,7 @@ def install_service(
     config: ConfigOption = None,
 ) -> None:
     """Install, enable and start the daemon's systemd units."""
-    from seamless.orchestrator import host_units
+    from seamless.install import host_units
 
     refuse_remote(context)
     if os.geteuid() != 0:

@@ -10,7 +10,7 @@ from seamless.cli.context import choose_host
 from seamless.protocol.errors import Refused
 
 if TYPE_CHECKING:
-    from seamless.orchestrator.config import Config
+    from seamless.config.file import Config
 
 ConfigOption = Annotated[
     Path | None,
@@ -29,7 +29,7 @@ def refuse_remote(context: typer.Context) -> None:
 
 def host_config(context: typer.Context, path: Path | None) -> "Config":
     """Also points this process's client at that configuration's daemon, unless $SEAMLESS_SOCKET names one."""
-    from seamless.orchestrator.config import load_config
+    from seamless.config.file import load_config
 
     config = load_config(path)
     os.environ.setdefault("SEAMLESS_SOCKET", str(config.daemon.socket))

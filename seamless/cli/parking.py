@@ -16,13 +16,10 @@ from seamless.cli.on_host import ConfigOption, refuse_remote
 from seamless.cli.output import print_error, print_json, say, show_progress
 from seamless.cli.wording import duration, gateway_lines, size
 from seamless.client import Refused, SeamlessError, Unreachable
+from seamless.protocol.api import STRATEGIES
 from seamless.protocol.text import printable
 
-
-class Strategy(enum.StrEnum):
-    SWAP = "swap"
-    RAM = "ram"
-    DISK = "disk"
+Strategy = enum.StrEnum("Strategy", STRATEGIES)  # type: ignore[misc]
 
 
 def park(

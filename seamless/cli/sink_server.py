@@ -14,7 +14,7 @@ def sink_server(
     check: Annotated[bool, typer.Option("--check", help="Only see whether it runs and can take a sink.")] = False,
 ) -> None:
     """Run sinks for other hosts' VMs."""
-    from seamless.orchestrator.sink_servers import server
+    from seamless.sink_server import server
 
     refuse_remote(context)
     if check:
@@ -26,7 +26,7 @@ def sink_server(
 
 def sink_proxy(config: ConfigOption = None) -> None:
     """Join stdin and stdout to the sink server's socket, until either side ends."""
-    from seamless.orchestrator.config import load_config
-    from seamless.orchestrator.sink_servers import proxy
+    from seamless.config.file import load_config
+    from seamless.sink_server import proxy
 
     proxy.join(load_config(config).sink_server.socket)

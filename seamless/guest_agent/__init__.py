@@ -1,1 +1,1 @@
-"""Internal. Runs in the VM, on Python 3.9 and its standard library: discover, checkpoint, graft."""
+"""Internal. Runs in the VM, on Python 3.9 alone, to discover, checkpoint and graft. Start at `requests`."""

@@ -1,1 +1,1 @@
-"""Internal. A one-machine data centre for the demo, the tests and the benchmarks."""
+"""Internal. A one-machine data centre for the demo, the tests and the benchmarks. Start at `bring_up`."""

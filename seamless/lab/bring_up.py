@@ -8,14 +8,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-import libvirt
-
+from seamless.config.settings import DaemonSettings
 from seamless.lab import fleet, guests, images, layout, network
 from seamless.lab.images import Report
 from seamless.lab.take_down import lab_cgroups, take_down
 from seamless.linux.programs import run
 from seamless.linux.waiting import wait_until
-from seamless.orchestrator.settings import DaemonSettings
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.sink.image import SUITE, import_sink_image
 
@@ -53,7 +51,6 @@ def bring_up(
         f"The lab adds {layout.STATE} with a {swap_mib} MiB swap file, {layout.RUN}, the cgroup {layout.CGROUP} and "
         f"the network namespaces {layout.NAME}.*. `seamless lab down` removes them, and leaves {layout.CACHE}."
     )
-    libvirt.registerErrorHandler(lambda *_: None, None)
     images.ensure_ssh_keys()
     sink_archive = images.sink_archive(report)
     image = images.guest_image(packages, suite, report) if vms else Path()
@@ -77,10 +74,8 @@ def bring_up(
             _await_service(host, "daemon", host.socket)
             if host_count > 1:
                 _await_service(host, "sink-server", host.run / "seamless-sink/control.sock")
-    except BaseException as error:
+    except BaseException:
         take_down()
-        if isinstance(error, libvirt.libvirtError):
-            raise SeamlessError(f"the lab's libvirt failed: {error}") from error
         raise
 
 

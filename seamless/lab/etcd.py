@@ -6,9 +6,9 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from seamless.config.settings import FleetSettings
 from seamless.linux.programs import run
 from seamless.linux.waiting import wait_until
-from seamless.orchestrator.settings import FleetSettings
 from seamless.protocol.errors import SeamlessError
 
 _START_SECONDS = 60

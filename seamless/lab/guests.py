@@ -7,15 +7,14 @@ import shutil
 import time
 from pathlib import Path
 
-import libvirt
-
+from seamless.hypervisor import direct
+from seamless.install.agent_bundle import build_agent, install_script
 from seamless.lab import fleet, layout
 from seamless.lab.images import Report, cached
 from seamless.lab.network import on_client
 from seamless.linux import procfs
 from seamless.linux.programs import ProgramFailed, run
 from seamless.linux.waiting import wait_until
-from seamless.orchestrator.agent_bundle import build_agent, install_script
 from seamless.protocol.errors import SeamlessError
 
 _TRANSLATION_MIB = 256
@@ -97,29 +96,28 @@ def await_boot(vm: layout.Station) -> None:
 def start_guest(
     vm: layout.Station, image: Path, memory_mib: int, network: str, report: Report, shared_disk: bool = False
 ) -> None:
-    connection = libvirt.open(layout.LIBVIRT_URI)
-    xml = domain_xml(vm, image, memory_mib, network)
-    domain = connection.defineXML(xml)
-    disk = layout.STATE / f"{vm.name}.qcow2"
+    with direct.connect(layout.LIBVIRT_URI) as connection:
+        xml = domain_xml(vm, image, memory_mib, network)
+        domain = connection.defineXML(xml)
+        disk = layout.STATE / f"{vm.name}.qcow2"
 
-    def boot_and_save(folder: Path) -> None:
-        run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", image / "disk.raw", disk)
-        domain.create()
-        await_boot(vm)
+        def boot_and_save(folder: Path) -> None:
+            run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", image / "disk.raw", disk)
+            domain.create()
+            await_boot(vm)
+            _refresh(vm)
+            domain.save(str(folder / "memory"))
+            shutil.copy(disk, folder / "disk.qcow2")
+
+        # A saved VM can be restored on either kind of bridge, but only by the QEMU that saved it.
+        hardware = domain_xml(vm, image, memory_mib, "").replace(str(layout.STATE), "").replace(f"/{layout.NAME}<", "<")
+        recipe = (hardware, connection.getVersion(), (image / "complete").stat().st_mtime)
+        saved = cached(vm.name, recipe, boot_and_save, report, f"Booting {vm.name} under {accelerator()}")
+        report(f"Restoring {vm.name} at {vm.ipv4}: {memory_mib} MiB, {accelerator()}")
+        shutil.copy(saved / "disk.qcow2", disk)
+        if shared_disk:
+            source = f"<source protocol='nbd'><host transport='unix' socket='{fleet.share_disk(disk)}'/></source>"
+            storage = f"<disk type='network' device='disk'><driver name='qemu' type='raw' cache='none'/>{source}"
+            domain = connection.defineXML(re.sub(r"<disk .*?(?=<target)", storage, xml, count=1, flags=re.DOTALL))
+        connection.restoreFlags(str(saved / "memory"), domain.XMLDesc())
         _refresh(vm)
-        domain.save(str(folder / "memory"))
-        shutil.copy(disk, folder / "disk.qcow2")
-
-    # A saved VM can be restored on either kind of bridge, but only by the QEMU that saved it.
-    hardware = domain_xml(vm, image, memory_mib, "").replace(str(layout.STATE), "").replace(f"/{layout.NAME}<", "<")
-    recipe = (hardware, connection.getVersion(), (image / "complete").stat().st_mtime)
-    saved = cached(vm.name, recipe, boot_and_save, report, f"Booting {vm.name} under {accelerator()}")
-    report(f"Restoring {vm.name} at {vm.ipv4}: {memory_mib} MiB, {accelerator()}")
-    shutil.copy(saved / "disk.qcow2", disk)
-    if shared_disk:
-        source = f"<source protocol='nbd'><host transport='unix' socket='{fleet.share_disk(disk)}'/></source>"
-        storage = f"<disk type='network' device='disk'><driver name='qemu' type='raw' cache='none'/>{source}"
-        domain = connection.defineXML(re.sub(r"<disk .*?(?=<target)", storage, xml, count=1, flags=re.DOTALL))
-    connection.restoreFlags(str(saved / "memory"), domain.XMLDesc(), libvirt.VIR_DOMAIN_SAVE_RUNNING)
-    _refresh(vm)
-    connection.close()

@@ -1,1 +1,1 @@
-"""Internal. Divert, hold and release a VM's packets."""
+"""Internal. Diverts, holds and releases a VM's packets. Start at `gate`, and then `diversion`."""

@@ -42,7 +42,7 @@ class Gate:
         self._in_sink: set[str] = set()
         self._datagrams: deque[Held] = deque(maxlen=MOST_FRAMES)  # the last that went to copies
         self._candidate_bytes = 0
-        self._asleep = self._dozing = self._sink_dismissed = False
+        self._asleep = self._running_briefly = self._sink_dismissed = False
         self._watching = True
         self.conversations = Conversations()
         self.sink_seeks: set[str] = set()  # neighbours whose MAC address its datagrams are waiting for
@@ -99,13 +99,13 @@ class Gate:
 
     def sleep(self) -> None:
         with self._lock:
-            self._asleep, self._dozing = True, False
+            self._asleep, self._running_briefly = True, False
             self.replied.clear()
 
-    def doze(self) -> None:
+    def run_briefly(self) -> None:
         """The VM runs, for upkeep alone. All else is treated as if it slept."""
         with self._lock:
-            self._dozing = True
+            self._running_briefly = True
             self.replied.clear()
             for held in self._hold.take(None):
                 self._guard(held)
@@ -165,7 +165,7 @@ class Gate:
 
     def _guard(self, held: Held) -> None:
         nic, packet = held
-        if self._dozing and (packet.kind is Kind.NEIGHBOUR or is_wireguard_upkeep(packet)):
+        if self._running_briefly and (packet.kind is Kind.NEIGHBOUR or is_wireguard_upkeep(packet)):
             nic.to_vm(packet.frame)
             if packet.kind is not Kind.NEIGHBOUR:
                 return

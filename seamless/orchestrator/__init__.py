@@ -1,1 +1,1 @@
-"""Internal. The daemon: lifecycle, journal, idle policy, API and metrics."""
+"""Internal. The daemon. `daemon` puts its parts together; to see what they do, start at `cycle`."""

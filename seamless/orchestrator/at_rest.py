@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from seamless.orchestrator.lifecycle import Lifecycle
+from seamless.orchestrator.cycle.lifecycle import Lifecycle
 from seamless.protocol.errors import SeamlessError
 
 _TIDY_SECONDS = 120

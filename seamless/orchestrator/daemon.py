@@ -9,34 +9,35 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from seamless import ssh
+from seamless.config.file import describe, load_config
+from seamless.config.settings import FleetSettings, VmSettings
+from seamless.hypervisor.machine import Hypervisor
 from seamless.linux import procfs
-from seamless.orchestrator import interference, reports
-from seamless.orchestrator.admission import Admission
-from seamless.orchestrator.agent_link import AgentLink
-from seamless.orchestrator.config import describe_vm, load_config
-from seamless.orchestrator.events import Events
+from seamless.orchestrator.api.metrics import Metrics
+from seamless.orchestrator.capacity.admission import Admission
+from seamless.orchestrator.cycle import interference
+from seamless.orchestrator.cycle.lifecycle import Lifecycle
 from seamless.orchestrator.fleet.member import Member
+from seamless.orchestrator.guest.agent_link import AgentLink
 from seamless.orchestrator.host import Host
 from seamless.orchestrator.idle.parker import AutoParker
-from seamless.orchestrator.idle_host import DaemonAsIdleHost
-from seamless.orchestrator.journal import Journal
-from seamless.orchestrator.leftovers import Leftovers
-from seamless.orchestrator.lifecycle import Lifecycle
-from seamless.orchestrator.logs import configure_logging
-from seamless.orchestrator.metrics import Metrics
 from seamless.orchestrator.parking import Parking, Vm
-from seamless.orchestrator.settings import FleetSettings, VmSettings
-from seamless.orchestrator.sink_news import SinkNews
-from seamless.orchestrator.sink_servers.placing import Sites
-from seamless.orchestrator.sites import LocalSite
-from seamless.orchestrator.wake_or_save import wake_or_save
+from seamless.orchestrator.sinks.placing import Sites
+from seamless.orchestrator.sinks.sites import LocalSite
+from seamless.orchestrator.store.events import Events
+from seamless.orchestrator.store.journal import Journal
+from seamless.orchestrator.vms import reports
+from seamless.orchestrator.vms.idle_host import DaemonAsIdleHost
+from seamless.orchestrator.vms.recovery import Leftovers
+from seamless.orchestrator.vms.sink_news import SinkNews
+from seamless.orchestrator.vms.wake_or_save import wake_or_save
 from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, Unparked, VmStatus, WakeReport
 from seamless.protocol.errors import SeamlessError
-from seamless.sink.bay import Bay
+from seamless.service.logs import configure_logging
 from seamless.sink.container import Containers
 from seamless.sink.file_cache import FileCache
+from seamless.sink.host import SinkHost
 from seamless.sink.tracer_link import TracerLink
-from seamless.swap_suspend.machine import Hypervisor
 from seamless.swap_suspend.working_set import WorkingSet
 
 log = logging.getLogger(__name__)
@@ -56,14 +57,14 @@ class Daemon:
         self.metrics = Metrics(self)
         self.parker = AutoParker(idle_host, lambda: self.config.daemon.sample_interval_seconds)
         self.sink_news = SinkNews(self.parkings)
-        bay = Bay(
+        sink_host = SinkHost(
             Containers(settings.docker_host, settings.sink_image, settings.cgroup_parent, str(settings.state_dir)),
             FileCache(settings.state_dir / "files"),
             TracerLink(settings.run_dir / "tracer.sock", self.sink_news.on_notice, self.sink_news.on_connect),
             settings.run_dir,
         )
         sites = Sites(
-            LocalSite(bay),
+            LocalSite(sink_host),
             lambda server: ssh.connect(server, ssh.Identity(settings.ssh_key, settings.known_hosts)),
             lambda: [parking.record for parking in self.parkings()],
             self.sink_news.on_notice,
@@ -72,7 +73,7 @@ class Daemon:
             settings,
             journal,
             Events(journal),
-            bay,
+            sink_host,
             sites,
             Admission(
                 lambda: self.config.daemon,
@@ -177,7 +178,7 @@ class Daemon:
             if changes:
                 self.host.journal.store_policy(name, overrides)
                 self._tell_fleet(name)
-        return Policy(name, overrides, describe_vm(settings))
+        return Policy(name, overrides, describe(settings))
 
     def replace_policy(self, name: str, overrides: Mapping[str, str]) -> None:
         """For a VM that is about to come from another host, or has left for one."""

@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from seamless.config.settings import DaemonSettings
+from seamless.hypervisor.machine import Hardware
 from seamless.network.diversion import Diversion
 from seamless.network.linux_bridge import BridgeDiversion
 from seamless.network.open_vswitch import OpenVswitchDiversion
-from seamless.orchestrator.admission import Admission
-from seamless.orchestrator.events import Events
-from seamless.orchestrator.journal import Journal
-from seamless.orchestrator.settings import DaemonSettings
-from seamless.orchestrator.sink_servers.placing import Sites
+from seamless.orchestrator.capacity.admission import Admission
+from seamless.orchestrator.sinks.placing import Sites
+from seamless.orchestrator.store.events import Events
+from seamless.orchestrator.store.journal import Journal
 from seamless.protocol.api import WakeReport
-from seamless.sink.bay import Bay
-from seamless.swap_suspend.machine import Hardware
+from seamless.sink.host import SinkHost
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Host:
     settings: DaemonSettings
     journal: Journal
     events: Events
-    bay: Bay
+    sink_host: SinkHost
     sites: Sites
     admission: Admission
     on_parked: Callable[[str, dict[str, float], int], None]  # the VM, the phases and the bytes freed

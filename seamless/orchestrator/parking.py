@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from seamless.config.settings import VmSettings
+from seamless.hypervisor.machine import Machine
 from seamless.linux import procfs
 from seamless.network.diversion import Diversion
 from seamless.network.frames import Packet
@@ -18,16 +20,14 @@ from seamless.network.plan import Rules, flow_of
 from seamless.network.probes import answer_probe
 from seamless.network.pump import Pump
 from seamless.network.wires import Wire
-from seamless.orchestrator.agent_link import AgentLink
-from seamless.orchestrator.choose import Choice, choose
+from seamless.orchestrator.guest.agent_link import AgentLink
 from seamless.orchestrator.host import Host
-from seamless.orchestrator.record import CopyGroup, ParkRecord
-from seamless.orchestrator.settings import VmSettings
-from seamless.orchestrator.sites import Site
+from seamless.orchestrator.sinks.choose import Choice, choose
+from seamless.orchestrator.sinks.sites import Site
+from seamless.orchestrator.store.records import CopyGroup, ParkRecord
 from seamless.protocol import guest
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.inventory import Inventory
-from seamless.swap_suspend.machine import Machine
 from seamless.swap_suspend.working_set import WorkingSet
 
 log = logging.getLogger(__name__)

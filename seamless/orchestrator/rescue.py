@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from seamless.config.file import load_config
+from seamless.hypervisor.domain import Libvirt
 from seamless.linux.waiting import wait_until
-from seamless.orchestrator.config import load_config
 from seamless.orchestrator.daemon import Daemon
-from seamless.orchestrator.logs import configure_logging
-from seamless.orchestrator.service_start import claim_folders
 from seamless.protocol.errors import SeamlessError
-from seamless.swap_suspend.domain import Libvirt
+from seamless.service.logs import configure_logging
+from seamless.service.start import claim_folders
 
 _TIDY_SECONDS = 120
 

@@ -8,16 +8,16 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from seamless.config.file import load_config
+from seamless.hypervisor.machine import Hypervisor
 from seamless.linux import systemd
 from seamless.linux.waiting import wait_until
-from seamless.orchestrator import vigil
-from seamless.orchestrator.api import ApiServer
-from seamless.orchestrator.config import load_config
+from seamless.orchestrator.api.server import ApiServer
+from seamless.orchestrator.cycle import parked_monitor as vigil
 from seamless.orchestrator.daemon import Daemon
-from seamless.orchestrator.logs import configure_logging
-from seamless.orchestrator.service_start import become_service
 from seamless.protocol.errors import SeamlessError
-from seamless.swap_suspend.machine import Hypervisor
+from seamless.service.logs import configure_logging
+from seamless.service.start import become_service
 
 log = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 import contextlib
 import time
 
-from seamless.orchestrator import copies
-from seamless.orchestrator.choose import Choice
+from seamless.config.settings import MIB
+from seamless.orchestrator.guest.vetting import discover
 from seamless.orchestrator.parking import Parking
-from seamless.orchestrator.settings import MIB
-from seamless.orchestrator.vetting import discover
+from seamless.orchestrator.sinks import copies
+from seamless.orchestrator.sinks.choose import Choice
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.inventory import Inventory
 

@@ -4,9 +4,9 @@ import secrets
 import time
 from array import array
 
+from seamless.config.settings import MIB
 from seamless.linux import procfs
 from seamless.orchestrator.parking import Parking
-from seamless.orchestrator.settings import MIB
 from seamless.protocol import guest
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.state import Delta

@@ -7,6 +7,7 @@ from typing import Optional
 
 API_VERSION = 1
 DEFAULT_SOCKET = "/run/seamless/api.sock"
+STRATEGIES = ("swap", "ram", "disk")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class WakeReport:
 @dataclass(frozen=True)
 class VmStatus:
     name: str
-    state: str  # "running", "parking", "parked", "waking", or libvirt's own "stopped" and "paused"
+    state: str  # "running", "parking", "parked", "waking", "failed", or libvirt's own "stopped" and "paused"
     resident_bytes: int = 0  # the VM's cgroup plus its sink's, shim included
     wakes: int = 0
     last_wake: Optional[WakeReport] = None
@@ -45,6 +46,7 @@ class VmStatus:
     idle_after_seconds: Optional[float] = None
     shortfall_bytes: int = 0  # what the host would lack if all its VMs woke; only in the operator's list of all VMs
     sink_server: Optional[str] = None  # where its sink runs, if not on its host; only for the operator
+    problem: str = ""  # what keeps its wake from ending, and what the daemon still tries or you can do
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Internal. The container that stands in for a parked VM: restore, sandbox and delta."""
+"""Internal. The container that stands in for a parked VM: restore, sandbox and delta. Start at `host`."""

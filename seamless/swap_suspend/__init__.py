@@ -1,1 +1,1 @@
-"""Internal. The libvirt domain and its memory: balloon, cgroup cap and strategies."""
+"""Internal. Takes memory from a VM: the `balloon`, the cgroup `cap`, and the `working_set` that a wake needs."""

@@ -8,10 +8,10 @@ import re
 import time
 from collections.abc import Callable
 
+from seamless.hypervisor.machine import Hardware, Machine
 from seamless.linux import procfs
 from seamless.linux.waiting import wait_until
 from seamless.protocol.guest import Memory
-from seamless.swap_suspend.machine import Hardware, Machine
 
 _MIB = 1 << 20
 _RESERVE_BYTES = 64 * _MIB

@@ -15,8 +15,8 @@ from seamless.orchestrator.fleet.directory import Directory, HostRecord
 from seamless.orchestrator.fleet.publisher import Publisher
 from seamless.orchestrator.fleet.store import DirectoryDown, Store
 from seamless.protocol.api import FleetHost, FleetVm, Move
+from tests.unit.client.test_ssh import Server, trust
 from tests.unit.fake_fleet import eventually, fleet_world
-from tests.unit.test_ssh import Server, trust
 
 RECORD = HostRecord(FleetHost("a", "a"), "instance")
 

@@ -4,12 +4,12 @@ import json
 import sys
 from pathlib import Path
 
+from seamless.hypervisor.machine import Hardware
 from seamless.lab import layout
 from seamless.linux.waiting import wait_until
 from seamless.orchestrator.serve import serve
 from seamless.protocol import codec
 from seamless.protocol.errors import UnknownVm
-from seamless.swap_suspend.machine import Hardware
 
 GUESTS = layout.RUN / "stand-ins"
 

@@ -1,6 +1,6 @@
 """The fault points that a park, and its wake, pass."""
 
-from seamless.orchestrator.park import STEPS
+from seamless.orchestrator.cycle.park import STEPS
 
 
 def park_points(strategy):

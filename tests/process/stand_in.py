@@ -10,13 +10,13 @@ import sys
 import uuid
 from pathlib import Path
 
+from seamless.hypervisor.machine import Hardware
+from seamless.install.agent_bundle import build_agent
 from seamless.lab import images, layout, network
 from seamless.linux import cgroups
 from seamless.linux.programs import run
-from seamless.orchestrator.agent_bundle import build_agent
 from seamless.protocol import codec
 from seamless.protocol.nic import Nic
-from seamless.swap_suspend.machine import Hardware
 from tests.driving import DrivenVm, eventually
 from tests.process.daemon import GUESTS, Namespace
 

@@ -5,9 +5,9 @@ import signal
 
 import pytest
 
+from seamless.config.settings import DaemonSettings
 from seamless.lab import images, layout, network
 from seamless.linux.programs import run
-from seamless.orchestrator.settings import DaemonSettings
 from seamless.sink.image import import_sink_image
 from tests.driving import ask, eventually, on_client
 

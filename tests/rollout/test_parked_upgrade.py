@@ -12,11 +12,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from seamless.install.agent_bundle import AGENT_PATH, uninstall_script
 from seamless.lab import guests, images, layout, network
 from seamless.lab.clients import Login, client_bytes_received
 from seamless.lab.supervisor import QEMU_CONF
 from seamless.linux.programs import run
-from seamless.orchestrator.agent_bundle import AGENT_PATH, uninstall_script
 from seamless.sink.image import SUITE
 from tests.driving import eventually
 from tests.rollout import artefacts, clean_host

@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(3600)]
 KVM1, KVM2 = HOSTS = CleanHost("kvm1", 11), CleanHost("kvm2", 12)
 UNCHANGED = {"kvm1": 0, "kvm2": 0}
 AS_DAEMON = "ssh -oBatchMode=yes -i /etc/seamless/id_ed25519 -oUserKnownHostsFile=/etc/seamless/known_hosts"
-FAILS_THE_DOCTOR = {"seamless/orchestrator/doctor/kernel.py": ("_OLDEST_KERNEL = (5, 10)", "_OLDEST_KERNEL = (99, 0)")}
+FAILS_THE_DOCTOR = {"seamless/doctor/kernel.py": ("_OLDEST_KERNEL = (5, 10)", "_OLDEST_KERNEL = (99, 0)")}
 
 
 @pytest.fixture(scope="module")

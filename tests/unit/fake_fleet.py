@@ -11,12 +11,13 @@ from types import SimpleNamespace
 from seamless.client import Client
 from seamless.client.links import LocalLink
 from seamless.linux.waiting import wait_until
-from seamless.orchestrator import admission, reports
-from seamless.orchestrator.api import ApiServer
+from seamless.orchestrator.api.server import ApiServer
+from seamless.orchestrator.capacity import admission
+from seamless.orchestrator.cycle.lifecycle import Lifecycle
 from seamless.orchestrator.daemon import Daemon
 from seamless.orchestrator.fleet import member, peer, publisher
 from seamless.orchestrator.fleet.store import DirectoryDown, Entry
-from seamless.orchestrator.lifecycle import Lifecycle
+from seamless.orchestrator.vms import reports
 from seamless.protocol.api import Progress, WakeReport
 from seamless.protocol.errors import Refused, SeamlessError, UnknownVm
 from tests.unit.fake_service import MIB, PATIENCE_SECONDS

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from seamless.orchestrator.access import Credentials
-from seamless.orchestrator.api import ApiServer, Limits
+from seamless.orchestrator.api.access import Credentials
+from seamless.orchestrator.api.server import ApiServer, Limits
 from seamless.protocol.api import Event, Explanation, Finding, GatewayStatus, Policy, Progress, VmStatus, WakeReport
 from seamless.protocol.errors import UnknownVm
 
@@ -125,4 +125,4 @@ def serving(service, **limits):
 
 def call_as(monkeypatch, credentials):
     """Only root could really connect as another user."""
-    monkeypatch.setattr("seamless.orchestrator.api.peer_credentials", lambda _peer: credentials)
+    monkeypatch.setattr("seamless.orchestrator.api.server.peer_credentials", lambda _peer: credentials)

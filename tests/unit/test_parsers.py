@@ -12,8 +12,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from seamless.network import frames
-from seamless.orchestrator.api_request import OPERATIONS, STRATEGIES, VM_OPERATIONS, parse_request
-from seamless.orchestrator.vetting import vet
+from seamless.orchestrator.api.request import OPERATIONS, STRATEGIES, VM_OPERATIONS, parse_request
+from seamless.orchestrator.guest.vetting import vet
 from seamless.protocol import codec, framing, guest, idle
 from seamless.protocol.errors import BadMessage, Refused
 from seamless.protocol.inventory import Inventory

@@ -6,17 +6,20 @@ import threading
 import time
 from types import SimpleNamespace
 
+from seamless.config.settings import MIB, DaemonSettings, VmSettings
+from seamless.hypervisor.machine import Hardware
 from seamless.linux import procfs
 from seamless.network.frames import SYN, parse
 from seamless.network.wires import TapWire
-from seamless.orchestrator import copies, faults, parking, wake
-from seamless.orchestrator.admission import Admission
-from seamless.orchestrator.events import Events
-from seamless.orchestrator.journal import Journal
-from seamless.orchestrator.lifecycle import Lifecycle
-from seamless.orchestrator.settings import MIB, DaemonSettings, VmSettings
-from seamless.orchestrator.sink_news import SinkNews
-from seamless.orchestrator.sink_servers.placing import Sites
+from seamless.orchestrator import parking
+from seamless.orchestrator.capacity.admission import Admission
+from seamless.orchestrator.cycle import wake
+from seamless.orchestrator.cycle.lifecycle import Lifecycle
+from seamless.orchestrator.sinks import copies
+from seamless.orchestrator.sinks.placing import Sites
+from seamless.orchestrator.store.events import Events
+from seamless.orchestrator.store.journal import Journal
+from seamless.orchestrator.vms.sink_news import SinkNews
 from seamless.protocol import guest, tracer
 from seamless.protocol.caller import NoAnswer
 from seamless.protocol.errors import SeamlessError
@@ -24,11 +27,11 @@ from seamless.protocol.idle import GetSchedule, Schedule
 from seamless.protocol.inventory import Firewall, Interface, Inventory, Process
 from seamless.protocol.nic import Nic
 from seamless.protocol.state import Delta, Snapshot, SocketDelta
+from seamless.service import faults
 from seamless.sink.container import Sink
 from seamless.swap_suspend import balloon, working_set
 from seamless.swap_suspend.cap import Cap
 from seamless.swap_suspend.cpu_weight import CpuWeight
-from seamless.swap_suspend.machine import Hardware
 from tests.unit.samples import VM, VM_MAC, connection, listener, tcp
 
 PATIENCE_SECONDS = 60
@@ -237,7 +240,7 @@ class World:
             settings=settings,
             journal=self.journal,
             events=Events(self.journal),
-            bay=SimpleNamespace(containers=SimpleNamespace(check=lambda: None)),
+            sink_host=SimpleNamespace(containers=SimpleNamespace(check=lambda: None)),
             sites=Sites(self.site, None, None, None),
             admission=Admission(lambda: settings, lambda: 1 << 40, list, print),
             diversions=lambda _: [self.nic],

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from seamless.orchestrator.fleet.membership import Standing
 from seamless.orchestrator.fleet.mover import Mover
-from seamless.orchestrator.fleet.standing import Standing
 from seamless.protocol.api import Move, Progress
 from seamless.protocol.errors import SeamlessError, UnknownVm
 

@@ -8,9 +8,10 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from seamless.orchestrator import admission, reports
+from seamless.config.settings import MIB
+from seamless.orchestrator.capacity import admission
 from seamless.orchestrator.fleet.mover import Mover
-from seamless.orchestrator.settings import MIB
+from seamless.orchestrator.vms import reports
 from seamless.protocol.errors import SeamlessError
 
 if TYPE_CHECKING:

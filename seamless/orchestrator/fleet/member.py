@@ -4,19 +4,19 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from seamless.config.settings import FleetSettings
 from seamless.linux import procfs
 from seamless.linux.waiting import wait_until
 from seamless.orchestrator.fleet import drain
-from seamless.orchestrator.fleet.census import Census
 from seamless.orchestrator.fleet.directory import Directory, HostRecord
 from seamless.orchestrator.fleet.hot_spots import HotSpots
+from seamless.orchestrator.fleet.local_vms import Census
+from seamless.orchestrator.fleet.membership import Standing
 from seamless.orchestrator.fleet.mover import Mover
 from seamless.orchestrator.fleet.peer import Peer
 from seamless.orchestrator.fleet.publisher import Publisher
 from seamless.orchestrator.fleet.reception import Reception
-from seamless.orchestrator.fleet.standing import Standing
 from seamless.orchestrator.fleet.store import Store
-from seamless.orchestrator.settings import FleetSettings
 from seamless.protocol.api import Drained, FleetHost, Progress
 from seamless.protocol.errors import Refused, SeamlessError, UnknownVm
 from seamless.protocol.peers import MIGRATION_SECONDS, OPERATOR, Requester

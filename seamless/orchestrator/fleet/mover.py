@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from seamless.config.settings import MIB
 from seamless.orchestrator.at_rest import at_rest
 from seamless.orchestrator.fleet.directory import Directory
 from seamless.orchestrator.fleet.peer import Peer
-from seamless.orchestrator.settings import MIB
 from seamless.protocol.api import FleetHost
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.peers import MIGRATION_SECONDS, Arrival, Landing

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from seamless.config.settings import MIB
 from seamless.orchestrator.fleet.directory import Directory, HostRecord
-from seamless.orchestrator.settings import MIB
 from seamless.protocol.api import FleetVm
 from seamless.protocol.errors import SeamlessError
 

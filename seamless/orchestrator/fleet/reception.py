@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from seamless.orchestrator import reports
-from seamless.orchestrator.config import describe_vm
-from seamless.orchestrator.fleet.standing import Standing
-from seamless.orchestrator.settings import FleetSettings
+from seamless.config.file import describe
+from seamless.config.settings import FleetSettings
+from seamless.hypervisor.machine import Machine
+from seamless.orchestrator.fleet.membership import Standing
+from seamless.orchestrator.vms import reports
 from seamless.protocol.errors import Refused, SeamlessError, UnknownVm
 from seamless.protocol.peers import MIGRATION_SECONDS, Arrival, Landing
-from seamless.swap_suspend.machine import Machine
 
 if TYPE_CHECKING:
     from seamless.orchestrator.daemon import Daemon
@@ -94,7 +94,7 @@ class Reception:
     def _overrides(self, name: str, arrival: Arrival) -> dict[str, str]:
         """The VM's own, and whatever else this host's configuration would change for it, such as its owners."""
         config = self._daemon.config
-        here = describe_vm(config.for_vm(name, arrival.overrides))
+        here = describe(config.for_vm(name, arrival.overrides))
         differing = {
             key: value
             for key, value in arrival.effective.items()

@@ -12,7 +12,7 @@ from etcd3gw.client import Etcd3Client
 from etcd3gw.exceptions import Etcd3Exception
 from etcd3gw.lease import Lease
 
-from seamless.orchestrator.settings import FleetSettings
+from seamless.config.settings import FleetSettings
 from seamless.protocol.errors import SeamlessError
 
 T = TypeVar("T")

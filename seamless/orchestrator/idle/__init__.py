@@ -1,1 +1,1 @@
-"""Automatic parking: tell use from noise, decide when a VM parks, and say when it must wake."""
+"""Automatic parking. `policy` decides from the samples, `parker` acts on that, and `alarms` says when to wake."""

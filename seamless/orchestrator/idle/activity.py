@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from seamless.orchestrator.quantities import about_size
-from seamless.orchestrator.settings import VmSettings
+from seamless.config.quantities import about_size
+from seamless.config.settings import VmSettings
 from seamless.protocol.idle import Usage
 
 _WINDOW_SECONDS = 15.0  # over which a blip of CPU or disk, such as a journal's flush, is averaged away

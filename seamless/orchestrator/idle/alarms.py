@@ -7,9 +7,10 @@ from datetime import datetime, time, timedelta
 from fnmatch import fnmatchcase
 from importlib.resources import files
 
+from seamless.config.quantities import show_duration
+from seamless.config.settings import VmSettings
+from seamless.config.values import HOUSEKEEPING
 from seamless.orchestrator.idle.updates import update_turn
-from seamless.orchestrator.quantities import show_duration
-from seamless.orchestrator.settings import HOUSEKEEPING, VmSettings
 from seamless.protocol.idle import Due, Schedule
 from seamless.protocol.text import printable
 

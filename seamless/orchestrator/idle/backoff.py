@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from seamless.orchestrator.settings import VmSettings
+from seamless.config.settings import VmSettings
 from seamless.protocol.api import WakeReport
 
 _PLANNED_WAKES = ("request", "timer", "upkeep")

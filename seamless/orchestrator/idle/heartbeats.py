@@ -7,9 +7,9 @@ rhythm describes that, so they are known by being small and sparse.
 from bisect import bisect_right
 from collections.abc import Sequence
 
+from seamless.config.settings import VmSettings
 from seamless.network.frames import Flow
 from seamless.orchestrator.idle.keepalives import Segment
-from seamless.orchestrator.settings import VmSettings
 
 _BURST_SECONDS = 0.25  # a question with its answer
 _PERIOD_SECONDS = 5.0

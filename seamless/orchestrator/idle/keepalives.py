@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from seamless.config.settings import VmSettings
 from seamless.network.frames import Flow
-from seamless.orchestrator.settings import VmSettings
 
 _JITTER = 0.15  # of a period
 _EXCHANGE_GAP_SECONDS = 0.7  # more than a round trip, and less than the shortest period that SSH offers

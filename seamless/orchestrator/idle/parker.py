@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from seamless.config.quantities import about_size, show_duration
+from seamless.config.settings import VmSettings
 from seamless.orchestrator.idle.backoff import Backoff
 from seamless.orchestrator.idle.policy import PARKING_OFF, Decision
 from seamless.orchestrator.idle.sampler import Guests, Sampler
 from seamless.orchestrator.idle.updates import Refresh
 from seamless.orchestrator.idle.upkeep import Rest
-from seamless.orchestrator.quantities import about_size, show_duration
-from seamless.orchestrator.settings import VmSettings
 from seamless.protocol.api import WakeReport
 from seamless.protocol.errors import RolledBack, SeamlessError
 from seamless.protocol.text import printable

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from datetime import datetime
 
+from seamless.config.quantities import show_duration
+from seamless.config.settings import VmSettings
 from seamless.orchestrator.idle.activity import Activity
 from seamless.orchestrator.idle.alarms import (
     counts,
@@ -15,8 +17,6 @@ from seamless.orchestrator.idle.alarms import (
 )
 from seamless.orchestrator.idle.backoff import Backoff
 from seamless.orchestrator.idle.updates import running_update, update_turn
-from seamless.orchestrator.quantities import show_duration
-from seamless.orchestrator.settings import VmSettings
 from seamless.protocol.idle import Due, Schedule, Usage
 from seamless.protocol.text import printable
 

@@ -3,7 +3,8 @@
 import tomllib
 from importlib.resources import files
 
-from seamless.orchestrator.settings import BACKGROUND, VmSettings
+from seamless.config.settings import VmSettings
+from seamless.config.values import BACKGROUND
 from seamless.protocol.idle import IgnoreRules, first_match
 
 _SHIPPED = tomllib.loads((files("seamless.orchestrator.idle") / "background.toml").read_text())

@@ -7,6 +7,7 @@ from datetime import datetime
 from ipaddress import IPv4Network, IPv6Network
 from typing import Protocol
 
+from seamless.config.settings import VmSettings
 from seamless.network.watch import Capture, TrafficWatch
 from seamless.orchestrator.idle.activity import Activity, Sample, observe
 from seamless.orchestrator.idle.alarms import is_within
@@ -16,7 +17,6 @@ from seamless.orchestrator.idle.process_rules import ignore_rules
 from seamless.orchestrator.idle.traffic import TrafficJudge
 from seamless.orchestrator.idle.updates import Refresh, update_turn
 from seamless.orchestrator.idle.upkeep import LOOK_SECONDS, LOOKING, Look, Rest, decide_after_upkeep
-from seamless.orchestrator.settings import VmSettings
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.idle import IgnoreRules, Schedule, Usage
 

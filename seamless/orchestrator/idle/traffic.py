@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 
+from seamless.config.settings import VmSettings
 from seamless.network.frames import ACK, RST, SYN, Flow, Kind, Packet, is_wireguard_upkeep
 from seamless.network.watch import Capture, Sighting
 from seamless.orchestrator.idle.activity import Use, latest
 from seamless.orchestrator.idle.heartbeats import carries_heartbeats, find_heartbeats
 from seamless.orchestrator.idle.keepalives import Segment, find_keepalives
-from seamless.orchestrator.settings import VmSettings
 from seamless.protocol.inventory import Socket
 
 _MAX_FLOWS = 1024

@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import dataclass, replace
 from datetime import date, datetime, time, timedelta
 
+from seamless.config.settings import VmSettings
 from seamless.orchestrator.idle.process_rules import rule_for
-from seamless.orchestrator.settings import VmSettings
 from seamless.protocol.idle import REFRESH_UNITS, Usage
 
 # Overdue timers start as soon as the guest's clock is set. From then on their units keep the VM awake.

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from seamless.config.quantities import show_duration
+from seamless.config.settings import VmSettings
 from seamless.orchestrator.idle.activity import Sample, Use, latest, terminal_use
 from seamless.orchestrator.idle.policy import Decision, obstacle
-from seamless.orchestrator.quantities import show_duration
-from seamless.orchestrator.settings import VmSettings
 from seamless.protocol.text import printable
 
 LOOK_SECONDS = 1.0

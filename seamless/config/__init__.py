@@ -1,0 +1,1 @@
+"""Internal. The configuration. `settings` declares every key, and `file` reads them and finds those of each VM."""

@@ -1,0 +1,155 @@
+"""Every key of the configuration, with its kind, its default and its description.
+
+A key is its field's name without the unit, which the value carries instead.
+A test checks the tables of docs/configuration.md against these declarations.
+"""
+
+from dataclasses import dataclass
+from datetime import time
+from pathlib import Path
+
+from seamless.config import values as kind
+from seamless.config.values import BACKGROUND, HOUSEKEEPING, Many, OrOff
+from seamless.protocol.api import DEFAULT_SOCKET
+
+KIB = 1 << 10
+MIB = 1 << 20
+RELOADABLE = ("log_level", "log_format", "max_concurrent_parks", "memory_reserve_bytes", "sample_interval_seconds")
+
+
+@dataclass(frozen=True)
+class DaemonSettings(kind.Table):
+    socket: kind.AbsolutePath = Path(DEFAULT_SOCKET)
+    "The API's unix socket"
+    state_dir: kind.AbsolutePath = Path("/var/lib/seamless")
+    "The journal and the cached files"
+    run_dir: kind.AbsolutePath = Path("/run/seamless")
+    "Checkpoints and the tracer's socket. Keep it on tmpfs: checkpoints hold private keys"
+    libvirt_uri: kind.Uri = "qemu:///system"
+    "Where libvirt listens"
+    docker_host: kind.Uri = "unix:///var/run/docker.sock"
+    "Where Docker listens"
+    ovs_run_dir: kind.AbsolutePath = Path("/run/openvswitch")
+    "Open vSwitch's sockets: `db.sock`, each bridge's `.mgmt`, and `ovs-vswitchd.*.ctl`"
+    sink_image: kind.Word = "seamless-sink:1"
+    "The Docker image of the sinks"
+    cgroup_parent: kind.Text = ""
+    "The sinks' parent cgroup; empty leaves it to Docker"
+    metrics_listen: OrOff[kind.ListenAddress] = "127.0.0.1:9477"
+    "Where Prometheus metrics are served, or `off`"
+    log_level: kind.LogLevel = "info"
+    "`debug`, `info`, `warning` or `error`"
+    log_format: kind.LogFormat = "text"
+    "`text` or `json`"
+    max_concurrent_parks: kind.Count = 1
+    "Further parks wait for their turn"
+    memory_reserve_bytes: kind.Size = 512 * MIB
+    "What a wake should leave available on the host. If it would not, [idle VMs are parked first](fleet.md#hot-spots)"
+    sample_interval_seconds: kind.Interval = 5.0
+    "How often a VM with `idle_after` is sampled"
+    openflow_socket: OrOff[kind.AbsolutePath] = None
+    "The unix socket of the OpenFlow app, if it runs under [your own `ryu-manager`](ryu.md)"
+    ssh_key: kind.AbsolutePath = Path("/etc/seamless/id_ed25519")
+    "The private key with which the daemon logs in to sink servers and fleet peers"
+    known_hosts: kind.AbsolutePath = Path("/etc/seamless/known_hosts")
+    "Their host keys, in OpenSSH's format. Any other key is refused"
+
+
+@dataclass(frozen=True)
+class SinkServerSettings(kind.Table):
+    socket: kind.AbsolutePath = Path("/run/seamless-sink/control.sock")
+    "The control socket, which hosts reach over SSH"
+    state_dir: kind.AbsolutePath = Path("/var/lib/seamless-sink")
+    "The cached files"
+    run_dir: kind.AbsolutePath = Path("/run/seamless-sink")
+    "Checkpoints and the tracer's socket. Keep it on tmpfs"
+    vxlan_port: kind.Port = 14789
+    "The UDP port of the sinks' traffic"
+    max_sinks: kind.Count = 200
+    "The most sinks that it takes"
+
+
+@dataclass(frozen=True)
+class FleetSettings(kind.Table):
+    etcd: Many[kind.EtcdUrl] = ()
+    """Required. The members' URLs, such as `["https://etcd1.example:2379"]`. `http` is allowed only for loopback"""
+    name: kind.HostName = ""
+    "This host's name, which must be unique in the fleet. Without one, its hostname"
+    address: kind.SshAddress = ""
+    "`[user@]host[:port]`, at which peers reach this host over SSH. Without one, its name"
+    ca: OrOff[kind.AbsolutePath] = None
+    "The PEM file of the authority that signed etcd's certificate. Required for `https`"
+    certificate: OrOff[kind.AbsolutePath] = None
+    "The PEM file of this host's client certificate. Required for `https`"
+    key: OrOff[kind.AbsolutePath] = None
+    "The PEM file of that certificate's key. Required for `https`"
+    prefix: kind.KeyPrefix = "/seamless"
+    "Of the keys in etcd. Fleets with different prefixes can share one etcd"
+    migration_uri: OrOff[kind.Uri] = None
+    "The libvirt URI with which peers reach this host's libvirtd. Without one the host takes no VM"
+    migration_address: OrOff[kind.Host] = None
+    "The host to which arriving VMs' memory is sent, unencrypted. Without one it travels inside libvirt's connection"
+    hot_spots: kind.Boolean = True
+    "Move a VM away when its wake leaves this host short of memory"
+
+
+@dataclass(frozen=True)
+class VmSettings(kind.Table):
+    owners: Many[kind.Owner] = ()
+    "Users, and groups after an `@`, who may see and control the VM"
+    strategy: kind.StrategyName = "swap"
+    "`swap`, `ram` (pause only) or `disk` (libvirt's managed save)"
+    copies: kind.Copies = "auto"
+    "`on`, `off`, or `auto`: gateways are copied unless the VM has a non-root owner and its sink is on the host"
+    sink_servers: Many[kind.SshAddress] = ()
+    "Machines that may run the VM's sink, each `[user@]host[:port]`. A VM's owner cannot set this"
+    copy_max_bytes: kind.Size = 64 * MIB
+    "A gateway with more memory of its own is guarded instead"
+    guard_processes: Many[kind.Pattern] = ()
+    "Patterns of process or unit names that are never copied"
+    ignore_processes: Many[kind.ProcessPattern] = (BACKGROUND,)
+    "Patterns of those that get no copy, and whose work is [no use](automatic-parking.md#rules-by-process-or-unit)"
+    copy_processes: Many[kind.Pattern] = ()
+    "Exceptions to the two lists above"
+    hold_deadline_seconds: kind.Deadline = 5.0
+    "How long the checkpoint of one gateway may hold its packets"
+    resident_target_bytes: kind.Size = 52 * MIB
+    "The most that `swap` keeps of the paused VM, apart from page tables beyond 4 MiB. Less makes wakes slower"
+    idle_after_seconds: OrOff[kind.Period] = None
+    "Park after this long without use"
+    observe_only: kind.Boolean = False
+    "Report a `would_park` event instead of parking"
+    ignore_sources: Many[kind.Network] = ()
+    "Addresses and networks whose traffic neither keeps the VM awake nor wakes it"
+    probe_replies: Many[kind.Reply] = ()
+    "What the parked VM [answers those sources](#values)"
+    max_park_seconds: OrOff[kind.Period] = None
+    "Wake after this long"
+    awake_hours: Many[kind.Hours] = ()
+    """Ranges such as `["09:00-17:00", "23:30-00:30"]`, each day, in the host's time zone"""
+    update_window: OrOff[kind.Hours] = (time(2), time(5))
+    "The hours, in the host's time zone, within which the VM wakes once a day for its updates, or `off`"
+    busy_cpu_percent: kind.Percent = 10.0
+    "Guest CPU load above this is use. `100%` is one core"
+    busy_disk_bytes_per_second: kind.Rate = 64 * KIB
+    "Disk reads and writes above this are use"
+    ignore_ports: Many[kind.Port] = (53, 67, 123, 547)
+    "Exchanges that the guest starts to these remote ports are not use. The defaults are DNS, DHCP, NTP and DHCPv6"
+    keepalive_ports: Many[kind.Port] = (22,)
+    "TCP ports, at either end, on which keep-alives may have any period"
+    keepalive_min_interval_seconds: kind.Duration = 10.0
+    "The shortest period of a keep-alive on other ports"
+    keepalive_max_bytes: kind.Size = 128
+    "The largest payload of a keep-alive"
+    heartbeat_max_bytes: OrOff[kind.Size] = None
+    "The same for an [editor's heartbeat](automatic-parking.md#remote-editors) on `keepalive_ports`, such as `256 B`"
+    skip_timers: Many[kind.TimerPattern] = (HOUSEKEEPING,)
+    "Patterns of timers and cron jobs that the VM may sleep through"
+    wake_for: Many[kind.Pattern] = ()
+    "Patterns that count although `skip_timers` matches them"
+    wake_lead_seconds: kind.Duration = 15.0
+    "How long before due work the VM wakes"
+    short_park_seconds: kind.Duration = 60.0
+    "A park that ends sooner counts towards backing off; a longer one resets the count"
+    backoff_max_seconds: kind.Duration = 3600.0
+    "The most that backing off adds to `idle_after`; `0` turns it off"

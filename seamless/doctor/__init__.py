@@ -1,0 +1,1 @@
+"""Internal. The checks of the host for `seamless doctor`, none of which changes anything. Start at `host`."""

@@ -1,0 +1,1 @@
+"""Internal. All use of libvirt. `machine` says what the daemon needs of a hypervisor, and `domain` provides it."""

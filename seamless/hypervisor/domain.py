@@ -1,0 +1,216 @@
+"""VMs under libvirt."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import libvirt
+import libvirt_qemu
+
+from seamless.hypervisor.domain_xml import has_metadata, read_hardware
+from seamless.hypervisor.machine import Hardware
+from seamless.linux import procfs
+from seamless.protocol.errors import SeamlessError, UnknownVm
+
+log = logging.getLogger(__name__)
+METADATA_URI = "urn:seamless:1"
+_PID_FILES = Path("/run/libvirt/qemu")
+_RUNNING = (libvirt.VIR_DOMAIN_RUNNING, libvirt.VIR_DOMAIN_BLOCKED)
+_PAUSED = (libvirt.VIR_DOMAIN_PAUSED, libvirt.VIR_DOMAIN_PMSUSPENDED)
+_QEMU_EVENTS = {"POWERDOWN": "power button", "RESET": "reset", "MIGRATION": "migration"}
+_EVENTS = (
+    libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE,
+    libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_ADDED,
+    libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_REMOVED,
+)
+_MIGRATION = (
+    libvirt.VIR_MIGRATE_LIVE
+    | libvirt.VIR_MIGRATE_PEER2PEER
+    | libvirt.VIR_MIGRATE_PERSIST_DEST
+    | libvirt.VIR_MIGRATE_UNDEFINE_SOURCE
+    | libvirt.VIR_MIGRATE_AUTO_CONVERGE
+    | libvirt.VIR_MIGRATE_ABORT_ON_ERROR
+)
+
+
+class Libvirt:
+    """Connects when first used, and again after libvirtd restarts."""
+
+    def __init__(self, uri: str) -> None:
+        self._uri = uri
+        self._lock = threading.Lock()
+        self._connection: libvirt.virConnect | None = None
+        self._on_change: Callable[[str, str], None] = lambda *_: None
+        libvirt.registerErrorHandler(lambda *_: None, None)  # It would also print each error that it raises.
+        libvirt.virEventRegisterDefaultImpl()
+        threading.Thread(target=self._deliver_events, name="libvirt", daemon=True).start()
+
+    @staticmethod
+    def _deliver_events() -> None:
+        while True:
+            if libvirt.virEventRunDefaultImpl() < 0:
+                time.sleep(1)
+
+    @contextlib.contextmanager
+    def connection(self, doing: str) -> Iterator[libvirt.virConnect]:
+        try:
+            with self._lock:
+                if self._connection is None or not self._connection.isAlive():
+                    self._connection = libvirt.open(self._uri)
+                    for kind in _EVENTS:
+                        self._connection.domainEventRegisterAny(None, kind, self._on_event, None)
+                    # Listening does not taint a domain, as a monitor command would.
+                    for event in _QEMU_EVENTS if self._connection.getType() == "QEMU" else ():
+                        libvirt_qemu.qemuMonitorEventRegister(self._connection, None, event, self._on_qemu_event, None)
+                connection = self._connection
+            yield connection
+        except libvirt.libvirtError as error:
+            raise SeamlessError(f"libvirt ({self._uri}) could not {doing}: {error}") from error
+
+    def _on_event(self, _connection: object, domain: libvirt.virDomain, event: int | str, *_: object) -> None:
+        """`event` is a change of state, or the alias of a device."""
+        self._on_change(domain.name(), "start" if event == libvirt.VIR_DOMAIN_EVENT_STARTED else "state")
+
+    def _on_qemu_event(self, _connection: object, domain: libvirt.virDomain, event: str, *_: object) -> None:
+        self._on_change(domain.name(), _QEMU_EVENTS[event])
+
+    def watch(self, on_change: Callable[[str, str], None]) -> None:
+        self._on_change = on_change
+
+    def names(self) -> list[str]:
+        with self.connection("list the VMs") as connection:
+            return sorted(domain.name() for domain in connection.listAllDomains())
+
+    def running(self) -> list[str]:
+        with self.connection("list the VMs") as connection:
+            return [domain.name() for domain in connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_RUNNING)]
+
+    def paused(self) -> list[str]:
+        with self.connection("list the VMs") as connection:
+            return [domain.name() for domain in connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_PAUSED)]
+
+    def machine(self, name: str) -> "Domain":
+        return Domain(self, name)
+
+
+class Domain:
+    def __init__(self, hypervisor: Libvirt, name: str) -> None:
+        self._hypervisor = hypervisor
+        self._name = name
+        self._handle: tuple[libvirt.virConnect, libvirt.virDomain] | None = None
+
+    @contextlib.contextmanager
+    def _domain(self, doing: str) -> Iterator[libvirt.virDomain]:
+        with self._hypervisor.connection(f"{doing} {self._name}") as connection:
+            try:
+                if not self._handle or self._handle[0] is not connection:
+                    self._handle = (connection, connection.lookupByName(self._name))
+                yield self._handle[1]
+            except libvirt.libvirtError as error:
+                if error.get_error_code() != libvirt.VIR_ERR_NO_DOMAIN:
+                    raise
+                self._handle = None
+                raise UnknownVm.named(self._name) from None
+
+    def state(self) -> str:
+        with self._domain("get the state of") as domain:
+            state = domain.state()[0]
+            if state in _RUNNING + _PAUSED:
+                return "running" if state in _RUNNING else "paused"
+            return "saved" if domain.hasManagedSaveImage() else "stopped"
+
+    def memory_bytes(self) -> int:
+        with self._domain("get the size of") as domain:
+            return int(domain.maxMemory()) * 1024
+
+    def uuid(self) -> str:
+        with self._domain("identify") as domain:
+            domain.state()  # The handle keeps the UUID of a VM that is gone.
+            return str(domain.UUIDString())
+
+    def hardware(self) -> Hardware:
+        with self._domain("describe") as domain:
+            return read_hardware(domain.XMLDesc(), self._pid(domain.UUIDString()))
+
+    def _pid(self, uuid: str) -> int:
+        with contextlib.suppress(OSError, ValueError):
+            pid = int((_PID_FILES / f"{self._name}.pid").read_text())
+            if uuid in procfs.text(f"/proc/{pid}/cmdline"):
+                return pid
+        raise SeamlessError(f"{_PID_FILES} does not name the QEMU of {self._name}; run the daemon on the VM's host")
+
+    def busy_with(self) -> str:
+        with self._domain("get the jobs of") as domain:
+            if domain.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE:
+                return "a libvirt job, such as a migration, snapshot or backup"
+            return "a block job" if "<mirror " in domain.XMLDesc() else ""
+
+    def pause(self) -> None:
+        with self._domain("pause") as domain:
+            domain.suspend()
+
+    def resume(self) -> None:
+        with self._domain("resume") as domain:
+            try:
+                domain.resume()
+            except libvirt.libvirtError:
+                if domain.state()[0] not in _RUNNING:
+                    raise
+
+    def save(self) -> None:
+        with self._domain("save") as domain:
+            domain.managedSave(libvirt.VIR_DOMAIN_SAVE_RUNNING)
+
+    def restore_paused(self) -> None:
+        with self._domain("restore") as domain:
+            domain.createWithFlags(libvirt.VIR_DOMAIN_START_PAUSED)
+
+    def migrate(self, uri: str, address: str | None, timeout_seconds: float) -> None:
+        parameters = {libvirt.VIR_MIGRATE_PARAM_URI: f"tcp://{address}"} if address else {}
+        late = threading.Event()
+
+        def call_off() -> None:
+            late.set()
+            with contextlib.suppress(SeamlessError), self._domain("stop the migration of") as domain:
+                domain.abortJob()
+
+        timer = threading.Timer(timeout_seconds, call_off)
+        timer.daemon = True
+        timer.start()
+        try:
+            with self._domain("migrate") as domain:
+                domain.migrateToURI3(uri, parameters, _MIGRATION | (0 if address else libvirt.VIR_MIGRATE_TUNNELLED))
+        except SeamlessError as error:
+            if late.is_set():
+                raise SeamlessError(f"the migration of {self._name} did not end in {timeout_seconds:g} s") from error
+            raise
+        finally:
+            timer.cancel()
+
+    def call_off_migration(self) -> bool:
+        with self._domain("stop the migration of") as domain:
+            if leaving := domain.jobStats().get("operation") == libvirt.VIR_DOMAIN_JOB_OPERATION_MIGRATION_OUT:
+                domain.abortJob()
+            return bool(leaving)
+
+    def is_marked(self) -> bool:
+        with self._domain("describe") as domain:
+            saved = not domain.isActive() and domain.hasManagedSaveImage()
+            return has_metadata(domain.managedSaveGetXMLDesc() if saved else domain.XMLDesc(), METADATA_URI, "parked")
+
+    def balloon_bytes(self) -> int:
+        with self._domain("read the balloon of") as domain:
+            return int(domain.memoryStats().get("actual", 0)) * 1024
+
+    def set_balloon(self, left_bytes: int) -> None:
+        with self._domain("balloon") as domain:
+            domain.setMemoryFlags(left_bytes // 1024, libvirt.VIR_DOMAIN_AFFECT_LIVE)
+
+    def mark(self, parked: bool) -> None:
+        with self._domain("mark") as domain:
+            marker = ("<parked/>", "seamless") if parked else (None, None)
+            live = libvirt.VIR_DOMAIN_AFFECT_LIVE
+            domain.setMetadata(libvirt.VIR_DOMAIN_METADATA_ELEMENT, *marker, METADATA_URI, live)

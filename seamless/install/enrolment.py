@@ -1,0 +1,103 @@
+"""`seamless agent install` and `uninstall`, step by step. Both can be repeated."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import paramiko
+
+from seamless import ssh
+from seamless.hypervisor.direct import Definition, definition
+from seamless.install.agent_bundle import build_agent, install_script, uninstall_script
+from seamless.install.guest_setup import CRIU_SCRIPT, PROBE_SCRIPT
+from seamless.install.guest_shell import ScriptFailed, default_target, run_as_root
+from seamless.protocol.errors import Refused, SeamlessError
+
+_PACKAGE_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Enrolment:
+    vm: str
+    changed: bool
+    restart_needed: bool
+    criu: bool
+    warnings: tuple[str, ...]
+
+
+def install(uri: str, vm: str, target: str | None, say: Callable[[str], None]) -> Enrolment:
+    with definition(uri, vm) as domain:
+        if not domain.is_active:
+            domain.add_channel()
+            raise SeamlessError(f"{vm} has the channel now, but is shut off; run `virsh start {vm}`, then this again")
+        with _guest(domain, target, say) as (session, facts):
+            if "has-python" not in facts:
+                raise Refused(f"{vm} has no /usr/bin/python3 of version 3.9 or later; install its python3 package")
+            if "has-systemd" not in facts:
+                raise Refused(f"{vm} was not booted with systemd, which the agent's service needs")
+            warnings = []
+            changed, obstacle = domain.add_channel()
+            if obstacle and not domain.is_persistent:
+                raise Refused(f"{vm} is transient and cannot take the channel: {obstacle}; `virsh define` it first")
+            if obstacle:
+                warnings.append(
+                    f"{vm} needs a restart to get the channel ({obstacle}); a reboot from inside is not enough: "
+                    f"run `virsh shutdown {vm}`, then `virsh start {vm}`"
+                )
+            criu = "has-criu" in facts
+            if not criu:
+                say("Installing criu from the guest's packages")
+                try:
+                    run_as_root(session, CRIU_SCRIPT, timeout_seconds=_PACKAGE_SECONDS)
+                    criu = changed = True
+                except ScriptFailed as error:
+                    warnings.append(
+                        f"criu could not be installed ({error}); until it is, {vm} parks with guards only, "
+                        "and keep-alives on open connections wake it"
+                    )
+            say("Installing the agent")
+            try:
+                changed |= "unchanged" not in run_as_root(session, install_script(), build_agent()).splitlines()
+            except ScriptFailed as error:
+                raise SeamlessError(
+                    f"the agent was not installed in {vm}: {error}; see `journalctl -u seamless-agent` there"
+                ) from None
+    return Enrolment(vm, changed, obstacle is not None, criu, tuple(warnings))
+
+
+def uninstall(uri: str, vm: str, target: str | None, say: Callable[[str], None]) -> tuple[str, ...]:
+    """Returns warnings."""
+    with definition(uri, vm) as domain:
+        if not domain.is_active:
+            raise Refused(f"{vm} is not running; run `virsh start {vm}`, then this again")
+        with _guest(domain, target, say) as (session, _facts):
+            say("Removing the agent")
+            try:
+                run_as_root(session, uninstall_script())
+            except ScriptFailed as error:
+                raise SeamlessError(f"the agent was not removed from {vm}: {error}; run this again") from None
+        _, obstacle = domain.remove_channel()
+    return (f"{vm} keeps the unused channel until it is next shut down ({obstacle})",) if obstacle else ()
+
+
+@contextlib.contextmanager
+def _guest(
+    domain: Definition, target: str | None, say: Callable[[str], None]
+) -> Iterator[tuple[paramiko.SSHClient, set[str]]]:
+    """A session in this very VM, and the words that the probe printed there."""
+    vm = domain.name
+    if domain.is_paused:
+        raise Refused(f"{vm} is paused; if it is parked, start the daemon, and otherwise run `virsh resume {vm}`")
+    target = target or default_target(domain)
+    say(f"Logging in to {target}")
+    with contextlib.closing(ssh.connect(target)) as session:
+        try:
+            facts = set(run_as_root(session, PROBE_SCRIPT).lower().split())
+        except ScriptFailed as error:
+            raise Refused(
+                f"cannot run commands as root on {target}: {error}; use --ssh with root, or with a user whose sudo "
+                "asks for no password"
+            ) from None
+        if facts.isdisjoint(domain.identities()):
+            raise Refused(f"{target} is not {vm}: it has neither its UUID nor its MAC address; correct it with --ssh")
+        yield session, facts

@@ -1,0 +1,1 @@
+"""Shares the host's memory (`admission`) and CPUs (`turns`) between parks and wakes."""

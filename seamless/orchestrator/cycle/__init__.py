@@ -1,0 +1,1 @@
+"""One VM from a park to the end of its wake. Start at `state`, and then read `lifecycle`, `park` and `wake`."""

@@ -1,0 +1,1 @@
+"""What outlasts the daemon. `records` says what is kept, and `journal` keeps it."""

@@ -1,0 +1,53 @@
+"""All that one machine does for sinks: their containers, their files, CRIU's restore and the tracer."""
+
+import shutil
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from seamless.protocol import guest, tracer
+from seamless.protocol.state import Snapshot
+from seamless.sink.container import Containers, Sink
+from seamless.sink.file_cache import FileCache, Reader
+from seamless.sink.restore import Restorer, Source
+from seamless.sink.tracer_link import TracerLink
+
+
+@dataclass(frozen=True)
+class Restoration:
+    """One group's checkpoint, and where it is to go."""
+
+    sink: Sink
+    vm_uuid: str
+    token: str
+    snapshot: Snapshot
+    inward_networks: tuple[str, ...]
+    limit_bytes: int  # of all its pages
+    seconds: float
+
+
+class SinkHost:
+    def __init__(self, containers: Containers, files: FileCache, tracer_link: TracerLink, work_folder: Path) -> None:
+        self.containers, self.files, self.tracer = containers, files, tracer_link
+        self._work_folder = work_folder
+        self._restorers: dict[str, Restorer] = {}
+        self._lock = threading.Lock()
+
+    def restore(self, job: Restoration, read: Reader) -> None:
+        """Leaves the copies in the sandbox, stopped."""
+        with self._lock:
+            restorer = self._restorers.setdefault(job.sink.name, Restorer(job.sink, self._work_folder))
+        source = Source(read, lambda file: self.files.obtain(job.vm_uuid, file, read), job.limit_bytes)
+        with restorer.restore(job.snapshot, source, time.monotonic() + job.seconds) as (copies, sockets):
+            self.tracer.call(tracer.Adopt(job.token, copies, sockets, job.inward_networks), guest.Done)
+
+    def remove(self, name: str) -> None:
+        with self._lock:
+            self._restorers.pop(name, None)
+        self.containers.remove(name)
+
+    def erase_checkpoints(self) -> None:
+        """Those of a process that was killed in the middle of a restore."""
+        for folder in self._work_folder.glob("seamless-*"):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,161 @@
+"""The lifecycle under concurrent requests, traffic and faults."""
+
+import contextlib
+import itertools
+import random
+import threading
+import time
+from collections import Counter
+
+import pytest
+
+from seamless.linux import procfs
+from seamless.orchestrator.cycle import parked_monitor as vigil
+from seamless.protocol.errors import Refused, RolledBack
+from seamless.swap_suspend import working_set
+from seamless.swap_suspend.cap import Cap
+from tests.unit.world import PATIENCE_SECONDS, STRATEGIES, World
+
+
+@pytest.fixture
+def world(tmp_path, monkeypatch, caplog):
+    world = World(tmp_path, monkeypatch)
+    with contextlib.closing(world.journal):
+        yield world
+    assert not [record for record in caplog.get_records("call") if record.exc_info]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_keepalive_goes_to_the_copy_and_a_new_connection_wakes_the_vm(world, strategy):
+    world.park(strategy)
+    world.send(22)
+    assert world.machine.now == ("saved" if strategy == "disk" else "paused")
+    assert (list(world.tracer.copies.values()), world.delivered) == (["running"] * 2, [1])
+    world.send(80)
+    world.assert_all_is_undone()
+    assert (world.lifecycle.history.wakes, world.lifecycle.history.last_wake.kind) == (1, "traffic")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("trouble", ["failure", "traffic"])
+def test_trouble_at_each_point_of_a_cycle_leaves_nothing_behind(world, strategy, trouble):
+    def go_round():
+        with contextlib.suppress(Refused, RolledBack):
+            world.park(strategy)
+        world.lifecycle.wake("a test")
+        world.assert_all_is_undone()
+
+    go_round()
+    for troubled in range(len(world.points)):
+        passed = itertools.count()
+
+        def on_point(_name, passed=passed, troubled=troubled):
+            if next(passed) == troubled:
+                world.send(22)
+                if trouble == "failure":
+                    return True
+                world.send(80)
+            return False
+
+        world.on_point = on_point
+        go_round()
+
+
+@pytest.mark.parametrize(("tables_mib", "kept_mib"), [(2, 51), (14, 61)])
+def test_a_large_guests_page_tables_leave_its_wake_as_much_room(world, monkeypatch, tables_mib, kept_mib):
+    read, fields = [], procfs.fields
+    monkeypatch.setattr(procfs, "fields", lambda path: fields(path) | {"VmPTE": f"{tables_mib << 10} kB"})
+    monkeypatch.setattr(working_set, "mapped_pages", lambda _: range(0, 80 << 20, 4096))
+    monkeypatch.setattr(working_set, "map_pages", lambda *_: None)
+    monkeypatch.setattr(working_set, "read_back", lambda _, vectors: read.extend(sum(each[1::2]) for each in vectors))
+    monkeypatch.setattr(Cap, "charged_bytes", lambda _: sum(read))
+    world.park("swap")
+    assert sum(read) >> 20 == kept_mib
+    world.lifecycle.wake("a test")
+    world.assert_all_is_undone()
+
+
+@pytest.mark.parametrize(("client", "weight"), [(True, "10000"), (False, "100")])
+def test_a_vm_goes_first_only_while_a_client_waits_for_it(world, client, weight):
+    world.park("swap")
+    seen = {}
+    world.on_point = lambda name: seen.update({name: world.weight.read_text()})
+    world.send(80) if client else world.lifecycle.wake("a test")
+    world.assert_all_is_undone()
+    assert (seen["libvirt.running"], seen["agent.Finish"]) == (weight, "100")
+
+
+@pytest.mark.parametrize(
+    ("trouble", "cause"), [("sink", "its sink ended"), ("resume", "somebody else resumed it"), ("clock", "a backup")]
+)
+def test_what_gives_no_event_is_found_on_the_rounds(world, monkeypatch, trouble, cause):
+    monkeypatch.setattr(vigil, "_ROUND_SECONDS", 0.001)
+    world.park("swap")
+    parking, stopping, asleep = world.lifecycle.cycle.parking, threading.Event(), threading.Event()
+    monkeypatch.setattr(vigil, "_until_next_look", lambda _: asleep.set())
+    parking.attention.set()
+    assert asleep.wait(PATIENCE_SECONDS)
+    time.sleep(0.05)
+    if trouble == "sink":
+        world.site.trouble = lambda _: cause
+    elif trouble == "resume":
+        world.machine.now = "running"
+    else:
+        parking.update(alarm_at=time.time(), alarm_cause=cause)
+    arguments = (lambda: [parking], lambda: ["vm"] * (world.machine.now == "paused"), stopping)
+    threading.Thread(target=vigil.make_rounds, args=arguments, daemon=True).start()
+    try:
+        world.assert_all_is_undone()
+    finally:
+        stopping.set()
+    assert world.lifecycle.history.last_wake.cause == cause
+
+
+def test_a_vm_that_is_kept_awake_is_woken_and_not_parked(world):
+    world.park("swap")
+    with world.lifecycle.keep_awake("a backup"), pytest.raises(Refused, match="kept awake for a backup"):
+        world.park("swap")
+    world.assert_all_is_undone()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_concurrent_parks_wakes_traffic_and_faults_end_with_the_vm_running(world, seed):
+    """The seed fixes what each thread does and which passes of each point fail, but not how the threads interleave."""
+    passes, errors = Counter(), []
+
+    def on_point(name):
+        passes[name] += 1
+        time.sleep(0)
+        # Never at three passes in a row, as an undo is only tried so often.
+        return passes[name] % 3 and random.Random(f"{seed} {name} {passes[name]}").random() < 0.03 * (seed % 3)
+
+    def keep_awake():
+        with world.lifecycle.keep_awake("a backup"):
+            world.expect(world.machine.now == "running", "a VM that was kept awake did not run")
+
+    parks = [lambda strategy=strategy: world.park(strategy) for strategy in STRATEGIES]
+    traffic = [lambda port=port: world.send(port) for port in (22, 22, 6379, 6379, 80)]
+    wakes = [lambda: world.lifecycle.wake("a test"), keep_awake, world.copy_needs_the_vm]
+
+    def act(number, actions):
+        chance = random.Random(f"{seed} {number}")
+        for _ in range(15):
+            time.sleep(chance.random() * 0.02)
+            try:
+                chance.choice(actions)()
+            except (Refused, RolledBack):
+                pass
+            except Exception as error:
+                errors.append(error)
+
+    world.on_point = on_point
+    roles = enumerate((parks, parks + wakes, traffic, traffic + wakes))
+    threads = [threading.Thread(target=act, args=role, daemon=True) for role in roles]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(PATIENCE_SECONDS)
+        assert not thread.is_alive()
+    world.lifecycle.wake("the end")
+    assert errors == []
+    world.assert_all_is_undone()

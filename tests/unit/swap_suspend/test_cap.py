@@ -1,0 +1,152 @@
+"""The cap, on directories that behave like cgroups, and what a domain's XML rules out."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+
+from seamless.hypervisor.domain_xml import read_hardware
+from seamless.linux import cgroups
+from seamless.protocol.errors import Refused
+from seamless.protocol.nic import Nic
+from seamless.swap_suspend import cap
+from seamless.swap_suspend.cap import Cap
+
+MIB = 1 << 20
+LIMIT, OOM = "memory.limit_in_bytes", "memory.oom_control"
+KERNELS = {
+    "v1": {"memory.usage_in_bytes": "", LIMIT: str(900 * MIB), OOM: "oom_kill_disable 0\nunder_oom 0"},
+    "v2": {"memory.current": "", "memory.high": "max", "memory.max": "max", "memory.reclaim": ""},
+    "v2 without reclaim": {"memory.current": "", "memory.high": str(900 * MIB), "memory.max": "max"},
+}
+
+
+class Cgroup:
+    def __init__(self, folder, files):
+        self.folder, self.files, self.writes, self.floor_bytes, self.error = folder, files, [], 0, errno.EBUSY
+        for name, text in {**files, "cgroup.procs": "1234"}.items():
+            (folder / name).write_bytes(text.encode())
+        self.charge(300 * MIB)
+
+    def charge(self, size_bytes):
+        self.charged = size_bytes
+        (self.folder / next(iter(self.files))).write_bytes(b"%d" % size_bytes)
+
+    def write(self, path, text):
+        self.writes.append((path.name, text))
+        path.write_bytes(text.encode())
+        if path.name != OOM and text != "max":
+            wanted = self.charged - int(text) if path.name == "memory.reclaim" else int(text)
+            self.charge(min(self.charged, max(wanted, self.floor_bytes)))
+            if wanted < self.floor_bytes:
+                raise OSError(self.error, os.strerror(self.error))
+
+    def is_lifted(self):
+        before = {**self.files, OOM: "0"}
+        return all(text == before[name] for name, text in dict(self.writes).items() if name != "memory.reclaim")
+
+
+@pytest.fixture(params=KERNELS)
+def cgroup(request, tmp_path, monkeypatch):
+    fake = Cgroup(tmp_path, KERNELS[request.param])
+    monkeypatch.setattr(cgroups, "memory_cgroup", lambda _: tmp_path)
+    monkeypatch.setattr(cap, "_WRITEBACK_SECONDS", 0)
+    monkeypatch.setattr(Path, "write_text", lambda path, text: fake.write(path, text))
+    return fake
+
+
+@pytest.mark.parametrize("floor_mib", [0, 200])
+def test_a_squeeze_goes_as_far_as_it_can_and_cannot_kill(cgroup, floor_mib):
+    cgroup.floor_bytes, lifted = floor_mib * MIB, []
+    Cap.of(1234).squeeze(50 * MIB, lambda: lifted.append(cgroup.is_lifted()))
+    assert cgroup.charged == max(50, floor_mib) * MIB
+    assert len(lifted) > 1
+    assert all([*lifted, cgroup.is_lifted()])
+    assert "memory.max" not in dict(cgroup.writes)
+    for index, (name, text) in enumerate(cgroup.writes):
+        if name == LIMIT and text != cgroup.files[LIMIT]:
+            assert dict(cgroup.writes[:index])[OOM] == "1"
+
+
+@pytest.mark.parametrize(("stall_mib", "left_mib"), [(150, 4), (20, 20)])
+def test_a_squeeze_waits_out_a_stall_only_far_from_its_target(cgroup, stall_mib, left_mib):
+    stalled = []
+
+    def proceed():
+        stalled.append(cgroup.charged == stall_mib * MIB)
+        cgroup.floor_bytes = stall_mib * MIB if sum(stalled) < 7 else 0
+
+    Cap.of(1234).squeeze(4 * MIB, proceed)
+    assert cgroup.charged == left_mib * MIB
+
+
+def test_a_squeeze_that_fails_lifts_the_cap(cgroup):
+    cgroup.floor_bytes, cgroup.error = 200 * MIB, errno.EIO
+    with pytest.raises(OSError, match=os.strerror(errno.EIO)):
+        Cap.of(1234).squeeze(0, lambda: None)
+    assert cgroup.is_lifted()
+
+
+def test_the_root_cgroup_is_not_ours_to_squeeze(cgroup, monkeypatch):
+    monkeypatch.setattr(cgroups, "hierarchies", lambda: {"memory": cgroup.folder})
+    with pytest.raises(Refused, match="no memory cgroup"):
+        Cap.of(1234)
+
+
+@pytest.mark.parametrize("name", ["memory.swap.max", "memory.swappiness"])
+def test_a_cgroup_that_forbids_swapping_is_named(tmp_path, name):
+    assert Cap(str(tmp_path), {}).swap_obstacle() == ""
+    (tmp_path / name).write_text("0\n")
+    assert name in Cap(str(tmp_path), {}).swap_obstacle()
+
+
+def hardware(devices="", top=""):
+    return read_hardware(f"<domain><uuid>u</uuid><memory>1024</memory>{top}<devices>{devices}</devices></domain>", 7)
+
+
+def interface(kind, more=""):
+    ends = "<mac address='52:54:00:00:00:01'/><source bridge='br0'/><target dev='vnet0'/>"
+    return f"<interface type='{kind}'>{ends}{more}</interface>"
+
+
+def test_an_ordinary_domain_has_no_obstacle():
+    found = hardware(
+        interface("bridge", "<virtualport type='openvswitch'/>")
+        + interface("network", "<filterref filter='clean-traffic'/>")
+        + "<channel><source path='qemu.sock'/><target name='org.qemu.guest_agent.0'/></channel>"
+        + "<channel><source path='agent.sock'/><target name='org.seamless.agent.0'/></channel>"
+        + "<memballoon model='virtio'/><hostdev type='usb'/>"
+    )
+    ends = ("52:54:00:00:00:01", "vnet0", "br0")
+    assert found.nics == (Nic(*ends, True, False), Nic(*ends, False, True))
+    assert (found.memory_bytes, found.agent_channel, found.has_balloon) == (MIB, "agent.sock", True)
+    assert found.network_obstacle == found.memory_obstacle == ""
+
+
+@pytest.mark.parametrize(
+    ("kind", "named"),
+    [
+        ("direct", "macvtap"),
+        ("hostdev", "SR-IOV"),
+        ("user", "user-mode"),
+        ("vhostuser", "vhost-user"),
+        ("vdpa", "vdpa"),
+    ],
+)
+def test_one_nic_that_cannot_be_diverted_is_an_obstacle(kind, named):
+    assert named in hardware(interface(kind) + interface("bridge")).network_obstacle
+
+
+@pytest.mark.parametrize(
+    ("xml", "named"),
+    [
+        ({"top": "<memoryBacking><hugepages/></memoryBacking>"}, "huge pages"),
+        ({"top": "<memoryBacking><locked/></memoryBacking>"}, "locked"),
+        ({"top": "<launchSecurity type='sev'/>"}, "encrypted"),
+        ({"devices": "<hostdev type='pci'/>"}, "passed through"),
+        ({"devices": "<hostdev type='mdev'/>"}, "passed through"),
+    ],
+)
+def test_pinned_memory_is_an_obstacle(xml, named):
+    assert named in hardware(**xml).memory_obstacle
