@@ -14,7 +14,7 @@ from seamless.client import Client, Refused, SeamlessError, Unreachable
 def parked_names(daemon: Client, force: bool = False) -> list[str]:
     """Raises `Refused` if they would not all fit."""
     with _pointing_to_rescue():
-        parked = [each for each in daemon.statuses() if each.state in ("parking", "parked", "waking")]
+        parked = [each for each in daemon.statuses() if each.state in ("parking", "parked", "waking", "failed")]
     if parked and parked[0].shortfall_bytes and not force:
         raise Refused(
             f"waking all parked VMs would leave the host {size(parked[0].shortfall_bytes)} short of memory, so none "

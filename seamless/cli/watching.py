@@ -78,12 +78,20 @@ def _show_all(statuses: list[VmStatus]) -> None:
         return
     print_table(vm_table(statuses))
     say(total_saved(statuses))
+    _show_problems(statuses)
     if shortfall_bytes := statuses[0].shortfall_bytes:
         say(f"If all woke, the host would be {size(shortfall_bytes)} short of memory.")
 
 
+def _show_problems(statuses: list[VmStatus]) -> None:
+    for vm in statuses:
+        if vm.problem:
+            say(f"{vm.name} is {vm.state}: {vm.problem}")
+
+
 def _show_one(vm: VmStatus) -> None:
     print_table(vm_table([vm]))
+    _show_problems([vm])
     if vm.parked_at is not None:
         say(f"Parked at {moment(vm.parked_at)}, with the strategy {vm.strategy}.")
     if vm.park_phases:

@@ -11,15 +11,19 @@ import libvirt
 import libvirt_qemu
 
 from seamless.hypervisor.domain_xml import has_metadata, read_hardware
-from seamless.hypervisor.machine import Hardware
+from seamless.hypervisor.machine import Hardware, Listed
 from seamless.linux import procfs
 from seamless.protocol.errors import SeamlessError, UnknownVm
 
 log = logging.getLogger(__name__)
 METADATA_URI = "urn:seamless:1"
 _PID_FILES = Path("/run/libvirt/qemu")
-_RUNNING = (libvirt.VIR_DOMAIN_RUNNING, libvirt.VIR_DOMAIN_BLOCKED)
-_PAUSED = (libvirt.VIR_DOMAIN_PAUSED, libvirt.VIR_DOMAIN_PMSUSPENDED)
+_ACTIVE = {
+    libvirt.VIR_DOMAIN_RUNNING: "running",
+    libvirt.VIR_DOMAIN_BLOCKED: "running",
+    libvirt.VIR_DOMAIN_PAUSED: "paused",
+    libvirt.VIR_DOMAIN_PMSUSPENDED: "paused",
+}
 _QEMU_EVENTS = {"POWERDOWN": "power button", "RESET": "reset", "MIGRATION": "migration"}
 _EVENTS = (
     libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE,
@@ -60,11 +64,13 @@ class Libvirt:
             with self._lock:
                 if self._connection is None or not self._connection.isAlive():
                     self._connection = libvirt.open(self._uri)
+                    self._connection.registerCloseCallback(lambda *_: self._on_change("", "state"), None)
                     for kind in _EVENTS:
                         self._connection.domainEventRegisterAny(None, kind, self._on_event, None)
                     # Listening does not taint a domain, as a monitor command would.
                     for event in _QEMU_EVENTS if self._connection.getType() == "QEMU" else ():
                         libvirt_qemu.qemuMonitorEventRegister(self._connection, None, event, self._on_qemu_event, None)
+                    self._on_change("", "state")
                 connection = self._connection
             yield connection
         except libvirt.libvirtError as error:
@@ -72,34 +78,35 @@ class Libvirt:
 
     def _on_event(self, _connection: object, domain: libvirt.virDomain, event: int | str, *_: object) -> None:
         """`event` is a change of state, or the alias of a device."""
-        self._on_change(domain.name(), "start" if event == libvirt.VIR_DOMAIN_EVENT_STARTED else "state")
+        self._on_change(domain.UUIDString(), "start" if event == libvirt.VIR_DOMAIN_EVENT_STARTED else "state")
 
     def _on_qemu_event(self, _connection: object, domain: libvirt.virDomain, event: str, *_: object) -> None:
-        self._on_change(domain.name(), _QEMU_EVENTS[event])
+        self._on_change(domain.UUIDString(), _QEMU_EVENTS[event])
 
     def watch(self, on_change: Callable[[str, str], None]) -> None:
         self._on_change = on_change
 
-    def names(self) -> list[str]:
+    def list(self) -> list[Listed]:
         with self.connection("list the VMs") as connection:
-            return sorted(domain.name() for domain in connection.listAllDomains())
+            # No other group of statistics can be had without rousing each VM's QEMU.
+            states = connection.getAllDomainStats(libvirt.VIR_DOMAIN_STATS_STATE)
+            saved = connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_MANAGEDSAVE)
+        inactive = {domain.UUIDString(): "saved" for domain in saved}
+        return [
+            Listed(
+                uuid := each.UUIDString(), each.name(), _ACTIVE.get(stats["state.state"], inactive.get(uuid, "stopped"))
+            )
+            for each, stats in states
+        ]
 
-    def running(self) -> list[str]:
-        with self.connection("list the VMs") as connection:
-            return [domain.name() for domain in connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_RUNNING)]
-
-    def paused(self) -> list[str]:
-        with self.connection("list the VMs") as connection:
-            return [domain.name() for domain in connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_PAUSED)]
-
-    def machine(self, name: str) -> "Domain":
-        return Domain(self, name)
+    def machine(self, uuid: str, name: str) -> "Domain":
+        return Domain(self, uuid, name)
 
 
 class Domain:
-    def __init__(self, hypervisor: Libvirt, name: str) -> None:
+    def __init__(self, hypervisor: Libvirt, uuid: str, name: str) -> None:
         self._hypervisor = hypervisor
-        self._name = name
+        self._uuid, self._name = uuid, name
         self._handle: tuple[libvirt.virConnect, libvirt.virDomain] | None = None
 
     @contextlib.contextmanager
@@ -107,7 +114,7 @@ class Domain:
         with self._hypervisor.connection(f"{doing} {self._name}") as connection:
             try:
                 if not self._handle or self._handle[0] is not connection:
-                    self._handle = (connection, connection.lookupByName(self._name))
+                    self._handle = (connection, connection.lookupByUUIDString(self._uuid))
                 yield self._handle[1]
             except libvirt.libvirtError as error:
                 if error.get_error_code() != libvirt.VIR_ERR_NO_DOMAIN:
@@ -117,28 +124,20 @@ class Domain:
 
     def state(self) -> str:
         with self._domain("get the state of") as domain:
-            state = domain.state()[0]
-            if state in _RUNNING + _PAUSED:
-                return "running" if state in _RUNNING else "paused"
-            return "saved" if domain.hasManagedSaveImage() else "stopped"
+            return _ACTIVE.get(domain.state()[0]) or ("saved" if domain.hasManagedSaveImage() else "stopped")
 
     def memory_bytes(self) -> int:
         with self._domain("get the size of") as domain:
             return int(domain.maxMemory()) * 1024
 
-    def uuid(self) -> str:
-        with self._domain("identify") as domain:
-            domain.state()  # The handle keeps the UUID of a VM that is gone.
-            return str(domain.UUIDString())
-
     def hardware(self) -> Hardware:
         with self._domain("describe") as domain:
-            return read_hardware(domain.XMLDesc(), self._pid(domain.UUIDString()))
+            return read_hardware(domain.XMLDesc(), self._pid())
 
-    def _pid(self, uuid: str) -> int:
+    def _pid(self) -> int:
         with contextlib.suppress(OSError, ValueError):
             pid = int((_PID_FILES / f"{self._name}.pid").read_text())
-            if uuid in procfs.text(f"/proc/{pid}/cmdline"):
+            if self._uuid in procfs.text(f"/proc/{pid}/cmdline"):
                 return pid
         raise SeamlessError(f"{_PID_FILES} does not name the QEMU of {self._name}; run the daemon on the VM's host")
 
@@ -157,7 +156,7 @@ class Domain:
             try:
                 domain.resume()
             except libvirt.libvirtError:
-                if domain.state()[0] not in _RUNNING:
+                if _ACTIVE.get(domain.state()[0]) != "running":
                     raise
 
     def save(self) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
+from seamless.linux import procfs
 from seamless.protocol.nic import Nic
 
 
@@ -20,6 +21,20 @@ class Hardware:
     network_obstacle: str = ""  # why its traffic cannot be diverted
     memory_obstacle: str = ""  # why its memory cannot leave RAM
 
+    def is_alive(self) -> bool:
+        """Whether this very QEMU still exists."""
+        try:
+            return self.uuid in procfs.text(f"/proc/{self.pid}/cmdline")
+        except OSError as error:
+            return not isinstance(error, (FileNotFoundError, ProcessLookupError))
+
+
+@dataclass(frozen=True)
+class Listed:
+    uuid: str
+    name: str
+    state: str  # as `Machine.state` gives it
+
 
 class Machine(Protocol):
     """Methods raise `SeamlessError`."""
@@ -28,8 +43,6 @@ class Machine(Protocol):
         """One of "running", "paused", "saved" or "stopped"."""
 
     def memory_bytes(self) -> int: ...
-
-    def uuid(self) -> str: ...
 
     def hardware(self) -> Hardware: ...
 
@@ -66,14 +79,14 @@ class Machine(Protocol):
 
 
 class Hypervisor(Protocol):
-    def names(self) -> list[str]: ...
+    def list(self) -> list[Listed]:
+        """All VMs. The number of requests that this takes does not grow with theirs."""
 
-    def running(self) -> list[str]: ...
-
-    def paused(self) -> list[str]: ...
-
-    def machine(self, name: str) -> Machine:
-        """If there is no such VM, the machine's methods raise `UnknownVm`."""
+    def machine(self, uuid: str, name: str) -> Machine:
+        """The name is for messages. If there is no such VM, the machine's methods raise `UnknownVm`."""
 
     def watch(self, on_change: Callable[[str, str], None]) -> None:
-        """Call back with a VM's name, and "start", "power button", "reset", "migration" or, for the rest, "state"."""
+        """Call back with a VM's UUID, and "start", "power button", "reset", "migration" or, for the rest, "state".
+
+        The UUID is empty when changes may have gone unreported.
+        """

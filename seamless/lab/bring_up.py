@@ -46,7 +46,7 @@ def bring_up(
     if is_up():
         raise Refused("the lab is up already; run `seamless lab down` first")
     take_down()  # Whatever a crashed lab left.
-    swap_mib = vms * (memory_mib + _QEMU_MIB)
+    swap_mib = max(1, vms) * (memory_mib + _QEMU_MIB)
     report(
         f"The lab adds {layout.STATE} with a {swap_mib} MiB swap file, {layout.RUN}, the cgroup {layout.CGROUP} and "
         f"the network namespaces {layout.NAME}.*. `seamless lab down` removes them, and leaves {layout.CACHE}."
@@ -88,8 +88,7 @@ def _start_services(hosts: Sequence[layout.Host], swap_mib: int) -> None:
         for host in hosts if len(hosts) > 1 else ():  # for the VMs that migrate to it
             (cgroup / f"{host.name}.partition").mkdir()
             _make_usable(cgroup / f"{host.name}.partition")
-    if swap_mib:
-        add_swap(swap_mib)
+    add_swap(swap_mib)
     network.create_namespace(layout.CLIENT_NETNS)
     network.write_client_files()
     for host in hosts:

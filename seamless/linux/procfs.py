@@ -32,6 +32,10 @@ def meminfo_bytes(name: str) -> int:
     return size_bytes(fields("/proc/meminfo")[name])
 
 
+def boot_id() -> str:
+    return text("/proc/sys/kernel/random/boot_id").strip()
+
+
 def cpu_flags(cpuinfo: str = "/proc/cpuinfo") -> tuple[str, ...]:
     return tuple(fields(cpuinfo).get("flags", "").split())
 

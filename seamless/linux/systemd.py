@@ -1,12 +1,14 @@
-"""A service's side of systemd's readiness and watchdog protocol, sd_notify(3)."""
+"""A service's side of systemd's readiness and watchdog protocol, sd_notify(3), and the state of the system."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import socket
+import subprocess
 
 _SEND_TIMEOUT_SECONDS = 1.0
+_BOOTED = "/run/systemd/system"
 
 
 def notify(state: str) -> None:
@@ -28,6 +30,15 @@ def watchdog_interval_seconds() -> float | None:
     if not microseconds.isdecimal() or os.environ.get("WATCHDOG_PID", own_pid) != own_pid:
         return None
     return int(microseconds) / 2e6 or None
+
+
+def is_shutting_down() -> bool:
+    """Whether the machine is. False without systemd."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if os.path.isdir(_BOOTED):
+            answer = subprocess.run(["systemctl", "is-system-running"], capture_output=True, timeout=10, check=False)
+            return answer.stdout.strip() == b"stopping"
+    return False
 
 
 def environment_for_children() -> dict[str, str]:

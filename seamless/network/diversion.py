@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import os
 import socket
+from collections.abc import Callable
 
 from seamless.network import taps
 from seamless.protocol.nic import Nic
@@ -22,6 +23,8 @@ class Diversion(abc.ABC):
         suffix = hashlib.sha256(f"{vm_uuid} {nic.mac}".encode()).hexdigest()[:11]
         self.outer_name, self.inner_name = (prefix + suffix for prefix in TAP_PREFIXES)
         self.outer = self.inner = -1
+        # A tap ends with its QEMU, and its name may then be given to another VM's.
+        self.has_tap: Callable[[], bool] = lambda: True
         self._sender: socket.socket | None = None
 
     def open(self) -> None:
@@ -30,11 +33,18 @@ class Diversion(abc.ABC):
         self._sender = socket.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, 0)
         self._sender.setsockopt(_SOL_PACKET, _PACKET_QDISC_BYPASS, 1)  # and so the diversion itself
         self._sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
+        self._aim_at_tap()
+
+    def _aim_at_tap(self) -> None:
+        """The socket then keeps to the device, whoever gets its name later."""
+        with contextlib.suppress(OSError):
+            if self._sender and self.has_tap():
+                self._sender.bind((self.nic.tap, 0))
 
     def to_vm(self, frame: bytes) -> None:
         with contextlib.suppress(OSError):  # As on any link, a frame is lost if its receiver has gone or is full.
             if self._sender:
-                self._sender.sendto(frame, (self.nic.tap, 0))
+                self._sender.send(frame)
 
     def to_network(self, frame: bytes) -> None:
         with contextlib.suppress(OSError):
@@ -61,9 +71,11 @@ class Diversion(abc.ABC):
     def outlive_tap(self) -> None:
         """Keep receiving after the VM's tap is gone."""
 
-    @abc.abstractmethod
     def follow(self, nic: Nic) -> None:
         """Divert the new tap of a VM that was restored from disk."""
+        self.nic = nic
+        self._aim_at_tap()
+        self.divert()
 
     @abc.abstractmethod
     def release(self) -> None:

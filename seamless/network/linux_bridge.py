@@ -52,7 +52,7 @@ class BridgeDiversion(Diversion):
 
     def divert(self) -> None:
         tap = self.nic.tap
-        if not _exists(tap):  # The VM is on disk, and the outer tap is still on the bridge.
+        if not (self.has_tap() and _exists(tap)):  # If the VM is on disk, the outer tap is still on the bridge.
             return
         injector = socket.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, 0)
         injector.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, _MARK)
@@ -85,8 +85,7 @@ class BridgeDiversion(Diversion):
         self._use_injector(None)
 
     def follow(self, nic: Nic) -> None:
-        self.nic = nic
-        self.divert()
+        super().follow(nic)
         taps.set_master(self.outer_name, None)
 
     def release(self) -> None:

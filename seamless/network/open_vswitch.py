@@ -50,7 +50,7 @@ class OpenVswitchDiversion(Diversion):
 
     def _ports(self) -> rules.Diversion:
         vm, outer, inner = map(self._port_number, (self.nic.tap, self.outer_name, self.inner_name))
-        return rules.Diversion(vm, outer, inner, announcement(self.nic.mac))
+        return rules.Diversion(vm if self.has_tap() else 0, outer, inner, announcement(self.nic.mac))
 
     def check(self, tap_will_vanish: bool) -> None:
         with self._app(Refused) as app:
@@ -62,7 +62,7 @@ class OpenVswitchDiversion(Diversion):
     def divert(self) -> None:
         with self._app() as app:
             values = self._vsctl("--if-exists", "get", "port", self.nic.tap, *_PORT_SETTINGS)
-            if not values:  # The VM is on disk, and the ports are still in place.
+            if not values or not self.has_tap():  # If the VM is on disk, the ports are still in place.
                 return
             add = ("--", "--may-exist", "add-port", self.nic.bridge)
             settings = (f"{name}={value}" for name, value in zip(_PORT_SETTINGS, values, strict=True))
@@ -81,10 +81,6 @@ class OpenVswitchDiversion(Diversion):
     def outlive_tap(self) -> None:
         with self._app() as app:  # The port's number may be given to another VM.
             app.forget(self._bridge, self.outer_name, self._ports())
-
-    def follow(self, nic: Nic) -> None:
-        self.nic = nic
-        self.divert()
 
     def release(self) -> None:
         with self._app() as app:

@@ -19,15 +19,18 @@ def rescue(config_path: Path | None, report: Callable[[str], None]) -> None:
     configure_logging("warning", "text")
     claim_folders("daemon", settings.state_dir, settings.run_dir)
     daemon = Daemon(config_path, Libvirt(settings.libvirt_uri))
-    daemon.leftovers.take_over()
-    parked = set(daemon.cycle_states())
-    outcomes = daemon.wake_or_save(lambda step: report(f"{step.vm}: {step.message}"))
-    wait_until(lambda: not daemon.parkings(), _TIDY_SECONDS)
-    daemon.leftovers.sweep()
-    problems = {each.name: each.problem for each in outcomes if each.problem}
-    problems |= {name: f"it is still {state}" for name, state in daemon.cycle_states().items() if name not in problems}
+    registry = daemon.registry
+    daemon.recovery.take_over()
+    parked = {cycle.vm.name for cycle in registry.cycles()}
+    outcomes = daemon.operations.wake_or_save(lambda step: report(f"{step.vm}: {step.message}"))
+    wait_until(lambda: all(cycle.course.is_stuck for cycle in registry.cycles()), _TIDY_SECONDS)
+    daemon.recovery.sweep()
+    problems = {cycle.vm.name: f"it is still {cycle.course.state}" for cycle in registry.cycles()}
+    problems |= {each.name: each.problem for each in outcomes if each.problem}
+    registry.note_change()
+    states = {entry.vm.name: entry.listed_state for entry in registry.all()}
     for name in sorted({*parked, *(each.name for each in outcomes)} - set(problems)):
-        state = daemon.hypervisor.machine(name).state() if name in daemon.names() else "gone"
+        state = states.get(name, "gone")
         report(f"{name} is {state}" + (f"; `virsh start {name}` resumes it." if state == "saved" else "."))
     if problems:
         raise SeamlessError("; ".join(f"{name} is not rescued: {problem}" for name, problem in problems.items()))

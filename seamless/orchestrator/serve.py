@@ -4,16 +4,13 @@ import logging
 import os
 import select
 import signal
-import threading
 from collections.abc import Callable
 from pathlib import Path
 
 from seamless.config.file import load_config
 from seamless.hypervisor.machine import Hypervisor
 from seamless.linux import systemd
-from seamless.linux.waiting import wait_until
 from seamless.orchestrator.api.server import ApiServer
-from seamless.orchestrator.cycle import parked_monitor as vigil
 from seamless.orchestrator.daemon import Daemon
 from seamless.protocol.errors import SeamlessError
 from seamless.service.logs import configure_logging
@@ -27,29 +24,22 @@ def serve(config_path: Path | None, connect: Callable[[str], Hypervisor]) -> Non
     configure_logging(settings.log_level, settings.log_format)
     signals = become_service("daemon", settings.state_dir, settings.run_dir)
     daemon = Daemon(config_path, connect(settings.libvirt_uri))
-    daemon.leftovers.take_over()
-    api = ApiServer(daemon, settings.socket, fleet=daemon.fleet)
+    daemon.recovery.take_over()
+    api = ApiServer(daemon.operations, settings.socket, daemon.workers, fleet=daemon.fleet)
     api.start()
     if settings.metrics_listen:
         try:
             daemon.metrics.serve(settings.metrics_listen)
         except (SeamlessError, OSError) as error:  # Parked VMs need the daemon more than anybody needs its metrics.
             log.error("no metrics: %s", error)
-    daemon.parker.start()
-    stopping = threading.Event()
-    daemon.leftovers.start(stopping)
-    rounds = (daemon.parkings, daemon.hypervisor.paused, stopping)
-    threading.Thread(target=vigil.make_rounds, args=rounds, name="rounds", daemon=True).start()
-    if daemon.fleet:
-        daemon.fleet.start(stopping)
+    daemon.start()
     systemd.notify("READY=1")
     log.info("listening on %s", settings.socket)
 
     _await_stop(daemon, signals)
     systemd.notify("STOPPING=1")
-    stopping.set()
     api.close()
-    _settle(daemon)
+    daemon.stop()
 
 
 def _await_stop(daemon: Daemon, signals: int) -> None:
@@ -63,11 +53,3 @@ def _await_stop(daemon: Daemon, signals: int) -> None:
                 daemon.reload()
             except SeamlessError as error:
                 log.error("the old settings stay: %s", error)
-
-
-def _settle(daemon: Daemon) -> None:
-    """Leave each VM either parked or running, rather than on its way."""
-    for parking in daemon.parkings():
-        if parking.record.state == "parking":
-            parking.wake_for("request", "the daemon's stopping")
-    wait_until(lambda: all(each.record.state == "parked" and not each.trigger for each in daemon.parkings()), 30)

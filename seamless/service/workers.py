@@ -31,6 +31,10 @@ class Workers:
             raise NoThread(f"no thread can be started ({error}); free some memory, or raise TasksMax") from error
         return thread
 
+    def run(self, name: str, loop: Callable[[], object]) -> None:
+        """A loop that ends when it is told to, and that `stop` waits for."""
+        self._loops.append(self.start(name, loop))
+
     def every(self, name: str, seconds: float, work: Callable[[], object]) -> None:
         """Now, and then after each pause, until `stop`. A failure is logged, and the next round comes all the same."""
 
@@ -42,7 +46,7 @@ class Workers:
                     log.exception("unexpected failure in the %s", name)
                 self.stopping.wait(seconds)
 
-        self._loops.append(self.start(name, loop))
+        self.run(name, loop)
 
     def ahead(self, name: str, work: Callable[[], T]) -> Callable[[], T]:
         """Begin the work now, and return what waits for its result. Without a thread, that does the work itself."""

@@ -47,6 +47,9 @@ class SinkHost:
             self._restorers.pop(name, None)
         self.containers.remove(name)
 
+    def shared_bytes(self) -> int:
+        return self.tracer.resident_bytes() + self.files.size_bytes()
+
     def erase_checkpoints(self) -> None:
         """Those of a process that was killed in the middle of a restore."""
         for folder in self._work_folder.glob("seamless-*"):

@@ -16,10 +16,10 @@ from typing import TypeVar
 from seamless.linux import procfs
 from seamless.linux.systemd import environment_for_children
 from seamless.protocol import codec, framing
-from seamless.protocol.caller import Caller
-from seamless.protocol.errors import SeamlessError
+from seamless.protocol.caller import Caller, NoAnswer
+from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.release import INSTALLED
-from seamless.protocol.tracer import About, Notice, Subscribe
+from seamless.protocol.tracer import TRACER_PROTOCOL, About, Notice, Subscribe
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -38,6 +38,17 @@ class TracerLink:
         self._caller = Caller(str(path), "the tracer", _REPLY_LIMIT_BYTES)
         self._connected = threading.Event()
         self._pid = 0
+
+    def check_protocol(self) -> None:
+        """Raises `Refused` if a running tracer has copies that this release cannot bring home."""
+        caller = Caller(str(self._path), "the tracer", _REPLY_LIMIT_BYTES)
+        with contextlib.closing(caller), contextlib.suppress(NoAnswer):
+            about = caller.call(Subscribe(), About, _ANSWER_SECONDS)
+            if about.protocol != TRACER_PROTOCOL and about.notices:
+                raise Refused(
+                    f"the running tracer has copies and speaks protocol {about.protocol}, not {TRACER_PROTOCOL}; wake "
+                    f"the VMs under its release ({about.release}), or give their connections up with `kill {about.pid}`"
+                )
 
     def start(self) -> None:
         threading.Thread(target=self._follow, name="tracer", daemon=True).start()
@@ -77,10 +88,11 @@ class TracerLink:
                 if frame.kind == About.__name__:
                     about = codec.unpack(About, frame.body)
                     is_first, self._pid = not self._pid, about.pid
-                    if is_first and about.release != INSTALLED and not about.notices:
+                    is_foreign = about.protocol != TRACER_PROTOCOL
+                    if (is_foreign or (is_first and about.release != INSTALLED)) and not about.notices:
                         os.kill(about.pid, signal.SIGTERM)  # It has no copies, so this release's can take over.
-                        continue
-                    self._connected.set()
-                    self._on_connect(about.notices)
-                else:
+                    elif not is_foreign:
+                        self._connected.set()
+                        self._on_connect(about.notices)
+                elif self._connected.is_set():
                     self._on_notice(codec.unpack(Notice, frame.body))

@@ -39,6 +39,7 @@ class SinkServer:
             session.offer(notice)
 
     def start(self) -> None:
+        self._leases.sink_host.tracer.check_protocol()
         self._leases.sink_host.erase_checkpoints()
         self._leases.sink_host.tracer.start()
         if not self._leases.tracer_is_known.wait(60):

@@ -56,10 +56,15 @@ class WorkingSet:
         self._pid = 0
         self._wakes: deque[_Wake] = deque(maxlen=_REMEMBERED_WAKES)
         self._parks = 0
-        self._rehearsed: Sequence[int] = ()
+        self._rehearsal: Sequence[int] = ()  # the latest
+        self._rehearsed: Sequence[int] = ()  # the one that was last kept
         self._certain: Sequence[int] = ()
         self._presumed: Collection[int] = ()  # mapped at the park for the rehearsal's sake alone
         self._spare: dict[int, list[array[int]]] = {}
+
+    def remember_rehearsal(self, pid: int) -> None:
+        """These are the pages that a wake touches whatever it is for."""
+        self._rehearsal = array("Q", mapped_pages(pid))
 
     def remember_wake(self, pid: int, port: int) -> None:
         if pid != self._pid:
@@ -85,9 +90,9 @@ class WorkingSet:
         worth.update(dict.fromkeys(certain, math.inf))
         return sorted(worth, key=worth.__getitem__, reverse=True)
 
-    def keep(self, pid: int, rehearsed: Sequence[int], possible: Iterable[int], has_room: Callable[[], bool]) -> None:
+    def keep(self, pid: int, possible: Iterable[int], has_room: Callable[[], bool]) -> None:
         """Only the cgroup can tell what a page costs: many are QEMU's own files, which all VMs share."""
-        certain = self._certain_among(rehearsed)
+        certain = self._certain_among(rehearsed := self._rehearsal)
         ranked, kept = self._ranked(pid, certain, rehearsed, possible), 0
         while kept < len(ranked) and has_room():
             read_back(pid, _vectors(ranked[kept : kept + _PAGES_AT_ONCE]))

@@ -19,7 +19,6 @@ def migrate(source, target, *options):
     virsh("migrate", "--live", "--p2p", "--persistent", "--undefinesource", *options, "vm1", *uris, host=source)
 
 
-@pytest.mark.long
 def test_a_wake_on_a_full_host_ends_on_another_host_and_a_drain_brings_it_back(vm):
     vm.policy(max_park="9h")
     login = vm.login(*PATIENT)

@@ -34,10 +34,11 @@ def host(bridge_kind):
 def make_vm(host, bridge_kind):
     made, log_start = [], host.log.stat().st_size
 
-    def make(kind=bridge_kind, bridge=layout.BRIDGE):
-        made.append(StandIn(next(_stations), stand_in_root(), kind, bridge, host.api))
+    def make(kind=bridge_kind, bridge=layout.BRIDGE, station=None):
+        made.append(StandIn(station or next(_stations), stand_in_root(), kind, bridge, host.api))
         return made[-1]
 
+    make.destroy = lambda vm: made.pop(made.index(vm)).destroy()
     yield make
     log = host.log.read_bytes()[log_start:].decode()
     print(log, *(path.read_text() for vm in made for path in (vm.folder / "shared").glob("*.log")))

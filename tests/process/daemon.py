@@ -1,28 +1,37 @@
 """The real daemon, with namespaces where libvirt's VMs would be. Pausing one freezes its cgroup."""
 
+import contextlib
 import json
+import math
 import sys
+import threading
 from pathlib import Path
 
-from seamless.hypervisor.machine import Hardware
-from seamless.lab import layout
+from seamless.hypervisor.machine import Hardware, Listed
+from seamless.lab import layout, network
 from seamless.linux.waiting import wait_until
 from seamless.orchestrator.serve import serve
 from seamless.protocol import codec
 from seamless.protocol.errors import UnknownVm
 
 GUESTS = layout.RUN / "stand-ins"
+NEWS = layout.RUN / "stand-in-news"
 
 
 class Namespace:
-    def __init__(self, name):
-        self._name = name
+    """Saving one takes its ports off the switch, as the end of a QEMU does."""
+
+    def __init__(self, name, uuid=None):
+        self._name, self._uuid, self._saved = name, uuid, GUESTS / name / "saved"
 
     def _facts(self):
         try:
-            return json.loads((GUESTS / self._name / "facts.json").read_text())
+            facts = json.loads((GUESTS / self._name / "facts.json").read_text())
         except OSError:
             raise UnknownVm.named(self._name) from None
+        if self._uuid not in (None, facts["hardware"]["uuid"]):
+            raise UnknownVm.named(self._name)
+        return facts
 
     def _freeze(self, frozen):
         cgroup = Path(self._facts()["freezer"])
@@ -30,7 +39,19 @@ class Namespace:
         assert wait_until(lambda: f"frozen {int(frozen)}" in (cgroup / "cgroup.events").read_text(), 10, 0.001)
 
     def state(self):
+        if self._saved.exists():
+            return "saved"
         return "paused" if Path(self._facts()["freezer"], "cgroup.freeze").read_text().strip() == "1" else "running"
+
+    def save(self):
+        for nic in self.hardware().nics:
+            network.ovs_vsctl("del-port", nic.tap)
+        self._saved.touch()
+
+    def restore_paused(self):
+        for nic in self.hardware().nics:
+            network.ovs_vsctl("add-port", nic.bridge, nic.tap)
+        self._saved.unlink()
 
     def hardware(self):
         return codec.from_plain(Hardware, self._facts()["hardware"])
@@ -55,20 +76,25 @@ class Namespace:
 
 
 class Namespaces:
-    def names(self):
-        return sorted(path.parent.name for path in GUESTS.glob("*/facts.json"))
+    def list(self):
+        listed = []
+        for name in (path.parent.name for path in GUESTS.glob("*/facts.json")):
+            with contextlib.suppress(UnknownVm, OSError):
+                listed.append(Listed(Namespace(name).hardware().uuid, name, Namespace(name).state()))
+        return listed
 
-    def running(self):
-        return [name for name in self.names() if Namespace(name).state() == "running"]
-
-    def paused(self):
-        return sorted(set(self.names()) - set(self.running()))
-
-    def machine(self, name):
-        return Namespace(name)
+    def machine(self, uuid, name):
+        return Namespace(name, uuid)
 
     def watch(self, on_change):
-        """Nothing but the daemon pauses a namespace."""
+        """A stand-in touches this file when it comes, changes or goes, and waits until that has been reported."""
+
+        def report():
+            while wait_until(NEWS.exists, math.inf, 0.03):
+                on_change("", "state")
+                NEWS.unlink(missing_ok=True)
+
+        threading.Thread(target=report, daemon=True).start()
 
 
 if __name__ == "__main__":

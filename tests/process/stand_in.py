@@ -15,10 +15,11 @@ from seamless.install.agent_bundle import build_agent
 from seamless.lab import images, layout, network
 from seamless.linux import cgroups
 from seamless.linux.programs import run
+from seamless.linux.waiting import wait_until
 from seamless.protocol import codec
 from seamless.protocol.nic import Nic
 from tests.driving import DrivenVm, eventually
-from tests.process.daemon import GUESTS, Namespace
+from tests.process.daemon import GUESTS, NEWS, Namespace
 
 
 class StandIn(DrivenVm):
@@ -71,6 +72,11 @@ class StandIn(DrivenVm):
         facts = {"freezer": str(self.freezer), "hardware": codec.to_plain(hardware)}
         (self.folder / "facts.new").write_text(json.dumps(facts))
         (self.folder / "facts.new").rename(self.folder / "facts.json")
+        self._tell_daemon()
+
+    def _tell_daemon(self):
+        NEWS.touch()
+        wait_until(lambda: not NEWS.exists(), 2)  # It may not be running.
 
     @property
     def port(self):
@@ -99,7 +105,7 @@ class StandIn(DrivenVm):
         self.start(f"python3 /gateways/{' '.join(map(str, arguments))}", port, protocol)
 
     def is_paused(self):
-        return Namespace(self.name).state() == "paused"
+        return Namespace(self.name).state() != "running"
 
     def frozen_cgroups(self):
         """Unlike `rglob`, `walk` passes over one that the agent removes meanwhile."""
@@ -109,6 +115,7 @@ class StandIn(DrivenVm):
         os.kill(self.pid, signal.SIGKILL)
         self._process.wait(30)
         (self.folder / "facts.json").unlink()
+        self._tell_daemon()
         for port in self._ports:
             if self._bridge_kind == "ovs":
                 network.ovs_vsctl("del-port", port)

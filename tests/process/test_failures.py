@@ -1,6 +1,7 @@
 """Whatever fails, the VM ends up serving and nothing is left behind. The `vm` fixture checks the second part."""
 
 import contextlib
+import itertools
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +11,10 @@ import pytest
 from seamless.client import Refused, RolledBack, SeamlessError, UnknownVm
 from seamless.lab import layout
 from seamless.linux.programs import run
+from seamless.protocol.api import STRATEGIES
 from tests.driving import ask, eventually, supervisor_stopped
 from tests.leaks import assert_nothing_left, leftovers
-from tests.process.points import PARK_POINTS, WAKE_POINTS
+from tests.process.points import park_points, wake_points
 from tests.process.traffic import NumberedTraffic
 from tests.victims import sink_pid, tracer_pid
 
@@ -24,23 +26,50 @@ def cycle_through_fault(host, vm, point, action):
     for request in (vm.api.park, vm.api.wake):
         with contextlib.suppress(SeamlessError):
             request(vm.name)
-    eventually(lambda: host.fired(point))
+    eventually(lambda: host.fired(point), explain=lambda: point)
     if action == "kill":
         host.process.wait(10)
         host.start()
     vm.wake()
 
 
+def points_of(strategy):
+    """Up to its own first step a deeper park is the same as `ram`."""
+    parks, shared = park_points(strategy), park_points("ram") if strategy != "ram" else ()
+    return [*itertools.dropwhile(shared.__contains__, parks), *wake_points(strategy)]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("action", ["fail", "kill"])
-def test_a_fault_at_any_point_loses_no_connection(host, vm, bridge_kind, action):
+def test_a_fault_at_any_point_loses_no_connection(host, vm, bridge_kind, action, strategy):
+    vm.policy(strategy=strategy)
     vm.start_gateway("store.py", "epoll", "udp")
     traffic = NumberedTraffic(vm, seed=4, mean_gap_seconds=0.1)
     # A failed export is the loss of the copies, which has a test of its own.
-    for point in [each for each in PARK_POINTS + WAKE_POINTS if (each, action) != ("wake.export", "fail")]:
+    for point in [each for each in points_of(strategy) if (each, action) != ("wake.export", "fail")]:
         cycle_through_fault(host, vm, point, action)
         assert not vm.is_paused(), point
         assert_nothing_left(bridge_kind, vm.frozen_cgroups)
     traffic.check(datagrams_may_be_lost=action == "kill")
+    assert vm.events("connections_lost") == []
+
+
+@pytest.mark.open_vswitch
+def test_recovery_leaves_alone_a_port_whose_name_is_now_another_vms(host, make_vm):
+    def ofctl(*arguments):
+        return run(*layout.on_host(), "ovs-ofctl", *arguments)
+
+    gone = make_vm()
+    gone.park()
+    host.kill()
+    make_vm.destroy(gone)
+    heir = make_vm(station=gone.station)
+    assert heir.port == gone.port
+    ofctl("mod-port", layout.BRIDGE, heir.port, "no-forward")  # as its own park would
+    host.start()
+    with heir.api.keep_awake(heir.name):
+        assert "NO_FWD" in ofctl("dump-ports-desc", layout.BRIDGE, heir.port)
+    ofctl("mod-port", layout.BRIDGE, heir.port, "forward")
 
 
 @pytest.mark.network

@@ -14,7 +14,7 @@ from seamless.lab import layout
 from seamless.linux.programs import run
 from seamless.network.hold import MOST_FRAMES
 from tests.driving import ask, eventually
-from tests.process.points import PARK_POINTS, WAKE_POINTS
+from tests.process.points import park_points, wake_points
 from tests.process.traffic import NumberedTraffic
 
 
@@ -29,7 +29,7 @@ def test_numbered_traffic_arrives_once_and_in_order(host, vm, cycles):
     vm.wake()
     to_copies = NumberedTraffic(vm, seed=1, mean_gap_seconds=0.04, ports=(7000, 7001))
     to_a_guard = NumberedTraffic(vm, seed=2, mean_gap_seconds=5, ports=(7002,))
-    chance, outcomes, points = random.Random(3), collections.Counter(), [*PARK_POINTS, *WAKE_POINTS]
+    chance, outcomes, points = random.Random(3), collections.Counter(), [*park_points("ram"), *wake_points("ram")]
     for cycle in range(cycles):
         # Each point in turn is drawn out, so that traffic falls into the middle of every step.
         host.arm(points[cycle % len(points)], 0.15)

@@ -1,26 +1,33 @@
-"""Real daemons and API sockets, over a hypervisor, parks and an etcd that exist only in memory."""
+"""Real daemons and API sockets, over a hypervisor and an etcd that exist only in memory. A park only pauses."""
 
 import contextlib
 import itertools
 import tempfile
-import threading
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 
 from seamless.client import Client
 from seamless.client.links import LocalLink
+from seamless.hypervisor.machine import Hardware, Listed
 from seamless.linux.waiting import wait_until
+from seamless.network.plan import Plan
 from seamless.orchestrator.api.server import ApiServer
 from seamless.orchestrator.capacity import admission
-from seamless.orchestrator.cycle.lifecycle import Lifecycle
+from seamless.orchestrator.cycle import lifecycle, resume
+from seamless.orchestrator.cycle.cycle import Vm
+from seamless.orchestrator.cycle.steps.pause import Pause
+from seamless.orchestrator.cycle.steps.save import Save
+from seamless.orchestrator.cycle.strategies import STRATEGIES, Strategy
 from seamless.orchestrator.daemon import Daemon
 from seamless.orchestrator.fleet import member, peer, publisher
 from seamless.orchestrator.fleet.store import DirectoryDown, Entry
-from seamless.orchestrator.vms import reports
-from seamless.protocol.api import Progress, WakeReport
-from seamless.protocol.errors import Refused, SeamlessError, UnknownVm
+from seamless.orchestrator.sinks.vm_sink import VmSink
+from seamless.orchestrator.store.records import ParkRecord
+from seamless.orchestrator.vms import registry
+from seamless.protocol.errors import SeamlessError, UnknownVm
+from seamless.protocol.inventory import Firewall
 from tests.unit.fake_service import MIB, PATIENCE_SECONDS
+from tests.unit.world import PlainGuest
 
 GIB = 1024 * MIB
 
@@ -89,37 +96,57 @@ class Domain:
 
 
 class Machine:
-    def __init__(self, host, name):
-        self._host, self._name = host, name
+    def __init__(self, host, uuid, name):
+        self._host, self._uuid, self._name = host, uuid, name
 
     @property
     def domain(self):
         self._host.libvirt_calls += 1
-        if self._name not in self._host.domains:
+        if not (domain := self._host.domains.get(self._name)) or domain.uuid != self._uuid:
             raise UnknownVm.named(self._name)
-        return self._host.domains[self._name]
+        return domain
 
     def state(self):
         return self.domain.state
 
-    def uuid(self):
-        return self.domain.uuid
-
     def memory_bytes(self):
         return self.domain.memory_bytes
+
+    def hardware(self):
+        return Hardware(self._uuid, 0, self.memory_bytes(), (), "", False)
 
     def busy_with(self):
         return ""
 
+    def mark(self, parked):
+        self._host.marked[self._name] = parked
+
+    def _become(self, state):
+        self.domain.state, self.domain.resident_bytes = state, self.memory_bytes() * (state == "running")
+        self._host.most_used_bytes = max(self._host.most_used_bytes, self._host.used_bytes() * (state == "running"))
+        self._host.on_change(self._uuid)
+
+    def pause(self):
+        self._become("paused")
+
+    def resume(self):
+        self._become("running")
+
+    def restore_paused(self):
+        if self._host.disk_is_gone:
+            raise SeamlessError("its disk is gone")
+        self._become("paused")
+
     def _check_at_rest(self):
-        lifecycle = self._host.daemon.lifecycle(self._name)
-        assert (lifecycle.cycle, self.state(), bool(lifecycle.kept_awake)) == (None, "running", True)
+        own = self._host.daemon.registry.known(self._uuid).lifecycle
+        assert (own.cycle, self.state(), bool(own.kept_awake)) == (None, "running", True)
 
     def save(self):
-        self._check_at_rest()
+        if not self._host.marked.get(self._name):
+            self._check_at_rest()
         if self._host.disk_is_full:
             raise SeamlessError("no space left on device")
-        self.domain.state, self.domain.resident_bytes = "saved", 0
+        self._become("saved")
 
     def migrate(self, uri, _address, _timeout_seconds):
         self._check_at_rest()
@@ -127,7 +154,7 @@ class Machine:
         self._host.during_migration(self._name, destination)
         destination.domains[self._name] = self._host.domains.pop(self._name)
         for host in (self._host, destination):
-            host.on_change(self._name)
+            host.on_change(self._uuid)
 
 
 class Host:
@@ -136,6 +163,7 @@ class Host:
     def __init__(self, world, name, total_bytes, fleet, rest):
         self.world, self.name, self.total_bytes = world, name, total_bytes
         self.domains, self.libvirt_calls, self.most_used_bytes, self.disk_is_full = {}, 0, 0, False
+        self.marked, self.disk_is_gone = {}, False
         self.during_migration = lambda _name, _destination: None
         self.folder = world.folder / name
         self.folder.mkdir()
@@ -150,16 +178,16 @@ class Host:
         self.start()
 
     def start(self):
-        self.daemon, self._stopping = Daemon(self.config, self), threading.Event()
-        self.daemon.host.admission._available_bytes = lambda: self.total_bytes - self.used_bytes()
-        self._api = ApiServer(self.daemon, self.socket, fleet=self.daemon.fleet)
+        self.daemon = daemon = Daemon(self.config, self)
+        daemon.admission._available_bytes = lambda: self.total_bytes - self.used_bytes()
+        self._api = ApiServer(daemon.operations, self.socket, daemon.workers, fleet=daemon.fleet)
         self._api.start()
-        if self.daemon.fleet:
-            self.daemon.fleet.start(self._stopping)
+        if daemon.fleet:
+            daemon.fleet.start(daemon.workers)
 
     def stop(self):
-        self._stopping.set()
         self._api.close()
+        self.daemon.stop()
 
     def used_bytes(self):
         return sum(domain.resident_bytes for domain in list(self.domains.values()))
@@ -167,58 +195,37 @@ class Host:
     def define(self, name, state="running", memory_bytes=GIB, uuid=None, **policy):
         resident_bytes = 0 if state == "stopped" else memory_bytes
         self.domains[name] = Domain(uuid or name, state.replace("parked", "running"), memory_bytes, resident_bytes)
-        self.daemon.policy(name, policy)
+        self.on_change(uuid or name)
+        self.daemon.operations.policy(name, policy)
         if state == "parked":
-            self.daemon.park(name, None, False, lambda _: None)
-        self.on_change(name)
+            self.daemon.operations.park(name, None, False, lambda _: None)
 
     def events(self, kind):
-        return [event.message for event in self.daemon.events(False) if event.kind == kind]
+        return [event.message for event in self.daemon.operations.events(False, True) if event.kind == kind]
 
-    def names(self):
+    def stored_policy(self, uuid):
+        return self.daemon.host.journal.policy(uuid)
+
+    def list(self):
         self.libvirt_calls += 1
-        return sorted(self.domains)
+        return [Listed(domain.uuid, name, domain.state) for name, domain in list(self.domains.items())]
 
-    def machine(self, name):
-        return Machine(self, name)
+    def machine(self, uuid, name):
+        return Machine(self, uuid, name)
 
     def watch(self, on_change):
-        self.on_change = lambda name: on_change(name, "state")
+        self.on_change = lambda uuid: on_change(uuid, "state")
 
 
-def _park(lifecycle, _settings, reason, progress):
-    """Like a real cycle, this one ends a little after the VM serves."""
-    name, domain, host = lifecycle.vm.name, lifecycle.vm.machine.domain, lifecycle.vm.machine._host
-    if lifecycle.kept_awake:
-        raise Refused(f"it is kept awake for {lifecycle.kept_awake[0]}")
-
-    def end():
-        lifecycle.cycle = None
-        cycle.ended.set()
-
-    def wake_for(_kind, cause):
-        if cycle.state == "parked":
-            cycle.state, domain.state, domain.resident_bytes = "running", "running", domain.memory_bytes
-            host.most_used_bytes = max(host.most_used_bytes, host.used_bytes())
-            cycle.serving.set()
-            host.daemon.host.on_woke(name, WakeReport(cause, 0.1), 1.0)
-            threading.Timer(0.02, end).start()
-
-    sizes = {"awake_bytes": domain.memory_bytes, "swapped_bytes": 0, "hardware": domain}
-    record = SimpleNamespace(gateways=(), strategy="swap", parked_at=1.0, alarm_at=None, sink_server="", **sizes)
-    parking = SimpleNamespace(
-        vm=lifecycle.vm, record=record, wake_for=wake_for, attention=threading.Event(), resident_bytes=lambda: (0, 0)
-    )
-    events = {"serving": threading.Event(), "ended": threading.Event()}
-    progress(Progress(name, "pause", "Pausing it"))
-    domain.state, domain.resident_bytes = "paused", 0
-    lifecycle.cycle = cycle = SimpleNamespace(state="parked", reason=reason, parking=parking, **events)
+def _check(host, vm, settings):
+    host.admission.check_open()
+    hardware, plan = vm.machine.hardware(), Plan((), (), (), Firewall())
+    return ParkRecord("token", settings.strategy, hardware, plan, awake_bytes=hardware.memory_bytes)
 
 
-def _awake_bytes(machine):
-    with contextlib.suppress(UnknownVm):
-        return machine.domain.resident_bytes
-    return 0
+def _awake_bytes(entry):
+    domain = entry.vm.machine._host.domains.get(entry.vm.name)
+    return domain.resident_bytes if domain else 0
 
 
 class World:
@@ -239,14 +246,14 @@ class World:
             hosts = self.hosts.values()
             directory = next(iter(hosts)).daemon.fleet.directory
             real = {
-                (name, host.name, host.daemon.status(name).state, host.daemon.owners(name))
+                (name, host.name, host.daemon.operations.status(name).state, host.daemon.operations.owners(name))
                 for host in hosts
                 for name in list(host.domains)
             }
             with contextlib.suppress(DirectoryDown):
                 rooms = {host.name: host.room_bytes for host in directory.hosts()}
                 shown = {(vm.name, vm.host, vm.state, vm.owners) for vm in directory.vms()}
-                return real == shown and rooms == {host.name: host.daemon.room_bytes() for host in hosts}
+                return real == shown and rooms == {host.name: host.daemon.admission.room_bytes() for host in hosts}
             return False
 
         eventually(published)
@@ -257,8 +264,14 @@ def fleet_world(monkeypatch, etcd_toml=None, ssh=False):
     """Without `etcd_toml` the directory is in memory, and without `ssh` peers meet on their sockets."""
     with tempfile.TemporaryDirectory() as folder:
         world = World(Path(folder), etcd_toml or 'etcd = "http://127.0.0.1:1"')
-        monkeypatch.setattr(Lifecycle, "park", _park)
-        monkeypatch.setattr(reports, "awake_bytes", _awake_bytes)
+        monkeypatch.setattr(lifecycle, "check", _check)
+        monkeypatch.setitem(STRATEGIES, "swap", Strategy((Pause,)))
+        monkeypatch.setitem(STRATEGIES, "disk", Strategy((Pause, Save), ends_qemu=True))
+        monkeypatch.setattr(Vm, "guest", lambda _, hardware: PlainGuest(hardware))
+        monkeypatch.setattr(Hardware, "is_alive", lambda _: True)
+        monkeypatch.setattr(VmSink, "trouble", lambda _: "")
+        monkeypatch.setattr(registry.Entry, "awake_bytes", _awake_bytes)
+        monkeypatch.setattr(resume, "_PAUSE_SECONDS", 0)
         monkeypatch.setattr(publisher, "TICK_SECONDS", 0.01)
         monkeypatch.setattr(admission, "FAULTING_IN_SECONDS", 0.01)
         monkeypatch.setattr(member.procfs, "meminfo_bytes", lambda _name: 8 * GIB)

@@ -14,6 +14,7 @@ from seamless.orchestrator.api.access import Credentials
 from seamless.orchestrator.api.server import ApiServer, Limits
 from seamless.protocol.api import Event, Explanation, Finding, GatewayStatus, Policy, Progress, VmStatus, WakeReport
 from seamless.protocol.errors import UnknownVm
+from seamless.service.workers import Workers
 
 MIB = 1 << 20
 PATIENCE_SECONDS = 30
@@ -92,7 +93,7 @@ class FakeService:
         finally:
             self.released.set()
 
-    def events(self, follow):
+    def events(self, follow, of_namesakes):
         try:
             yield from self.stored
             while follow:
@@ -115,7 +116,7 @@ def serving(service, **limits):
     """Yields the socket's path. pytest's own directories can be too long for one."""
     with tempfile.TemporaryDirectory() as directory:
         path = Path(directory, "api.sock")
-        server = ApiServer(service, path, Limits(**limits))
+        server = ApiServer(service, path, Workers(), Limits(**limits))
         server.start()
         try:
             yield path

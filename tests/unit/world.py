@@ -1,6 +1,7 @@
 """A simulated VM, sink and switch around the real lifecycle, steps, gate and journal."""
 
 import contextlib
+import dataclasses
 import os
 import threading
 import time
@@ -11,10 +12,12 @@ from seamless.hypervisor.machine import Hardware
 from seamless.linux import procfs
 from seamless.network.frames import SYN, parse
 from seamless.network.wires import TapWire
-from seamless.orchestrator import parking
 from seamless.orchestrator.capacity.admission import Admission
-from seamless.orchestrator.cycle import wake
+from seamless.orchestrator.cycle import go_round, resume, tidy_up, traffic
+from seamless.orchestrator.cycle.cycle import Vm
 from seamless.orchestrator.cycle.lifecycle import Lifecycle
+from seamless.orchestrator.cycle.state import State
+from seamless.orchestrator.guest.guest import Guest
 from seamless.orchestrator.sinks import copies
 from seamless.orchestrator.sinks.placing import Sites
 from seamless.orchestrator.store.events import Events
@@ -23,11 +26,12 @@ from seamless.orchestrator.vms.sink_news import SinkNews
 from seamless.protocol import guest, tracer
 from seamless.protocol.caller import NoAnswer
 from seamless.protocol.errors import SeamlessError
-from seamless.protocol.idle import GetSchedule, Schedule
+from seamless.protocol.idle import GetSchedule, Schedule, Usage
 from seamless.protocol.inventory import Firewall, Interface, Inventory, Process
 from seamless.protocol.nic import Nic
 from seamless.protocol.state import Delta, Snapshot, SocketDelta
 from seamless.service import faults
+from seamless.service.workers import Workers
 from seamless.sink.container import Sink
 from seamless.swap_suspend import balloon, working_set
 from seamless.swap_suspend.cap import Cap
@@ -36,7 +40,6 @@ from tests.unit.samples import VM, VM_MAC, connection, listener, tcp
 
 PATIENCE_SECONDS = 60
 MEMORY_BYTES = 1024 * MIB
-STRATEGIES = ("swap", "ram", "disk")
 NIC = Nic(VM_MAC.hex(":"), "vnet0", "br0", False)
 COPIED = {10: connection(22, (10,)), 11: connection(6379, (11,))}
 INVENTORY = Inventory(
@@ -82,6 +85,7 @@ class Machine(Part):
         self._change(("paused",), "saved")
 
     def restore_paused(self):
+        self.world.point("libvirt.restore")
         self.now = "paused"
 
     def balloon_bytes(self):
@@ -138,6 +142,16 @@ class Agent(Part):
         }.get(type(request))
 
 
+class PlainGuest(Guest):
+    """It can do nothing beyond what every guest must."""
+
+    def inventory(self):
+        return dataclasses.replace(INVENTORY, copy_obstacle="it has no agent")
+
+    def usage(self, ignore):
+        return Usage(0, 0)
+
+
 class Tracer(Part):
     def __init__(self, world):
         super().__init__(world)
@@ -159,6 +173,9 @@ class Site(Part):
     def __init__(self, world):
         super().__init__(world)
         self.running, self.ask_tracer = set(), world.tracer.call
+
+    def check(self):
+        pass
 
     def cpu_flags(self):
         return ()
@@ -236,17 +253,31 @@ class World:
         self.weight.write_text("100")
         self._simulate_kernel(monkeypatch)
         settings = DaemonSettings(run_dir=folder)
+        self.available_bytes, self.displaced, workers = 1 << 40, [], Workers()
         host = SimpleNamespace(
             settings=settings,
             journal=self.journal,
             events=Events(self.journal),
-            sink_host=SimpleNamespace(containers=SimpleNamespace(check=lambda: None)),
-            sites=Sites(self.site, None, None, None),
-            admission=Admission(lambda: settings, lambda: 1 << 40, list, print),
+            sites=Sites(self.site, None, None, None, workers),
+            admission=Admission(
+                lambda: settings,
+                lambda: self.available_bytes,
+                lambda: ["idle"],
+                lambda *park: self.displaced.append(park),
+                workers,
+            ),
+            workers=workers,
             diversions=lambda _: [self.nic],
-            **dict.fromkeys(("on_parked", "on_woke", "on_failure"), lambda *_: None),
+            **dict.fromkeys(("on_change", "on_parked", "on_woke", "on_failure"), lambda *_: None),
         )
-        self.lifecycle = Lifecycle(host, parking.Vm("vm", self.machine, self.agent, working_set.WorkingSet()))
+        self.lifecycle = Lifecycle(host, Vm("uuid", "vm", self.machine, self.agent, working_set.WorkingSet()))
+
+    @property
+    def history(self):
+        return self.journal.history("uuid")
+
+    def events(self, kind):
+        return [event.message for _, event in self.journal.events_after(0) if event.kind == kind]
 
     def _simulate_kernel(self, monkeypatch):
         def nothing(*_, **__):
@@ -261,14 +292,14 @@ class World:
         def to_sink(_gate, held):
             self.delivered.append(held.packet.seq)
 
-        hurried = SimpleNamespace(**vars(time) | {"sleep": lambda _: time.sleep(0)})
+        hurried = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: time.sleep(seconds / 1000)})
         for owner, name, value in (
             (faults, "point", self.point),
-            (wake, "time", hurried),
+            *((module, "time", hurried) for module in (go_round, resume, tidy_up)),
             (copies, "time", hurried),
-            (parking, "Pump", lambda _: SimpleNamespace(add=nothing, drain=nothing, close=nothing)),
-            (parking.Gate, "_to_sink", to_sink),
-            (parking.Parking, "guest_is_there", lambda _: self.machine.now != "saved"),
+            (traffic, "Pump", lambda _: SimpleNamespace(add=nothing, drain=nothing, close=nothing)),
+            (traffic.Gate, "_to_sink", to_sink),
+            (Hardware, "is_alive", lambda _: self.machine.now in ("running", "paused")),
             (procfs, "meminfo_bytes", lambda _: 1 << 40),
             (balloon, "worthwhile_bytes", lambda *_: 256 * MIB),
             (working_set, "mapped_pages", lambda _: []),
@@ -291,25 +322,26 @@ class World:
             raise error(f"{name} failed")
 
     def park(self, strategy):
-        self.lifecycle.park(VmSettings(strategy=strategy), "a test", lambda _: None)
+        self.lifecycle.park(VmSettings(strategy=strategy), "a test", lambda *_: None)
 
     def send(self, port):
         with self.wire:
             self.sent.append(number := len(self.sent) + 1)
             frame = tcp(port, flags=SYN, seq=number) if port == 80 else tcp(port, b"x", seq=number)
             if self.nic.diverted:
-                self.lifecycle.cycle.parking.gate.from_network(self.nic, frame)
+                self.lifecycle.cycle.traffic.gate.from_network(self.nic, frame)
             else:
                 self.nic.to_vm(frame)
 
     def copy_needs_the_vm(self):
         if cycle := self.lifecycle.cycle:
-            for group in cycle.parking.record.groups:
-                SinkNews(lambda: [cycle.parking]).on_notice(tracer.Notice(group.token, "wake", "a call"))
+            for group in cycle.log.record.groups:
+                SinkNews(lambda: [cycle]).on_notice(tracer.Notice(group.token, "wake", "a call"))
 
     def assert_all_is_undone(self):
         cycle = self.lifecycle.cycle
-        assert not cycle or cycle.ended.wait(PATIENCE_SECONDS)
+        if cycle:
+            cycle.course.wait(lambda: cycle.course.state is State.ENDED, PATIENCE_SECONDS)
         assert self.violations == []
         assert (self.machine.now, self.machine.left_bytes, self.machine.marked) == ("running", MEMORY_BYTES, False)
         assert (self.agent.frozen, self.agent.hooks_ran, self.capped) == ({}, False, False)

@@ -86,7 +86,7 @@ class RealVm(DrivenVm):
     def is_paused(self):
         return virsh("domstate", self.name) == "paused"
 
-    def await_state(self, state, seconds=180):
+    def await_state(self, state, seconds=90):
         eventually(lambda: self.status().state == state, seconds, lambda: self.api.why(self.name))
 
     def libvirt_answers(self):

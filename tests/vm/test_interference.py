@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from seamless.client import Client
 from seamless.lab import guests, images, layout
 from seamless.linux import procfs
 from seamless.sink.image import SUITE
@@ -23,7 +24,7 @@ BOOT = "cat /proc/sys/kernel/random/boot_id"
 
 def test_virsh_resume_wakes_the_vm_properly(vm):
     login = vm.login(*PATIENT)
-    vm.park(strategy="ram")
+    vm.park()
     vm.stays_parked(3)
     virsh("resume", vm.name)
     assert vm.woke() == "somebody else resumed it"
@@ -33,7 +34,7 @@ def test_virsh_resume_wakes_the_vm_properly(vm):
 @pytest.mark.parametrize("service", ["libvirtd", "daemon"])
 def test_a_parked_vm_survives_a_killed_service(vm, service):
     login = vm.login(*PATIENT)
-    vm.park(strategy="swap" if service == "daemon" else "ram")
+    vm.park()
     os.kill(layout.service_pid(service), signal.SIGKILL)
     time.sleep(1)
     eventually(vm.answers)
@@ -136,6 +137,41 @@ def test_virsh_reboot_and_reset_take_effect_at_once(vm, command, cause):
     guests.await_boot(vm.station)
     assert vm.run(BOOT) != boot
     eventually(lambda: vm.api.examine(vm.name)[0].level == "ok", 120)
+
+
+def test_a_vm_whose_restore_fails_is_failed_and_comes_back_with_its_login_once_that_is_mended(vm):
+    login, disk = vm.login(*PATIENT), layout.STATE / f"{vm.name}.qcow2"
+    shell = login.run("echo $$")
+    vm.park(strategy="disk")
+    disk.rename(aside := disk.with_suffix(".aside"))
+    try:
+        failed = seamless("wake", vm.name)
+        assert (failed.returncode, disk.name in failed.stderr) == (1, True), failed.stderr
+        assert (vm.status().state, vm.events("woke")) == ("failed", [])
+        assert "`seamless wake vm1`" in vm.status().problem
+    finally:
+        aside.rename(disk)
+    vm.wake()
+    assert login.run("echo $$") == shell
+
+
+def test_a_policy_follows_a_renamed_vm_and_not_its_name(shared_lab, tmp_path):
+    def define(name):
+        (tmp_path / "vm.xml").write_text(
+            f"<domain type='qemu'><name>{name}</name><memory>65536</memory><os><type>hvm</type></os></domain>"
+        )
+        virsh("define", tmp_path / "vm.xml")
+
+    api = Client(socket=layout.SOCKET)
+    define("web")
+    api.policy("web", {"idle_after": "1h"})
+    virsh("domrename", "web", "shop")
+    define("web")
+    expected = {"shop": 3600, "web": None, "vm1": None}
+    eventually(lambda: {each.name: each.idle_after_seconds for each in api.statuses()} == expected, 10, api.statuses)
+    for name in ("web", "shop"):
+        virsh("undefine", name)
+    eventually(lambda: api.names() == ["vm1"], 10)
 
 
 def test_no_park_starts_during_a_libvirt_job(vm):

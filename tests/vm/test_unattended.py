@@ -20,7 +20,7 @@ def test_a_vm_with_an_idle_login_parks_by_itself_wakes_on_use_and_parks_again(vm
     login = vm.login(*PATIENT)
     assert seamless("policy", vm.name, "--idle-after", "20s").returncode == 0
     vm.opened.callback(seamless, "policy", vm.name, "--unset", "idle_after")
-    vm.await_state("parked", 240)
+    vm.await_state("parked")
     vm.park()
     # Work with no traffic and no terminal output keeps it awake, and `why` names the signal.
     login.run("(sh -c 'until [ -e /tmp/built ]; do :; done' >/dev/null 2>&1 &)")
@@ -29,15 +29,16 @@ def test_a_vm_with_an_idle_login_parks_by_itself_wakes_on_use_and_parks_again(vm
     assert "CPU" in seamless("why", vm.name).stdout
     assert len(vm.events("parked")) == 1
     login.run("touch /tmp/built")
-    vm.await_state("parked", 240)
+    vm.await_state("parked")
 
 
 def test_the_vm_is_awake_for_a_systemd_timer(vm):
     vm.policy(wake_lead="5s")
-    due = int(time.time()) + 45
+    due = int(time.time()) + 45  # The park must be over by then, also on a busy machine.
     vm.run(f"systemd-run -q -u report --on-calendar=@{due} --timer-property=AccuracySec=1s sh -c 'date +%s > /tmp/ran'")
-    vm.api.park(vm.name)
-    assert "report.timer" in eventually(lambda: vm.events("woke"), 60)[0]
+    vm.park()
+    vm.await_state("running")
+    assert "report.timer" in vm.woke()
     time.sleep(max(0, due - time.time()))
     assert int(vm.run("until [ -s /tmp/ran ]; do sleep 0.5; done; cat /tmp/ran")) >= due
 
@@ -68,11 +69,13 @@ def test_a_dhcp_lease_on_libvirts_nat_network_is_renewed_in_time(vm, tmp_path):
         return virsh("-q", "net-dhcp-leases", "nat")[:19]
 
     first = eventually(lease, 60)
-    vm.api.park(vm.name)
-    assert "lease" in eventually(lambda: vm.events("woke"), 90)[0]
-    eventually(lambda: lease() > first, 60)
-    vm.api.park(vm.name)
+    vm.park()
+    vm.await_state("running")
+    assert "lease" in vm.woke()
+    eventually(lambda: lease() > first, 50)
+    vm.park()  # Each park has a fresh lease, or the next renewal could fall into it.
     assert run(*layout.on_host(), "curl", "-sI", "--noproxy", "*", "198.19.2.10").startswith("HTTP/1.1 200")
+    assert vm.woke().startswith("TCP connection from 198.19.2.1 ")
 
 
 def test_a_guest_without_the_agent_is_taken_on_with_the_documented_commands(vm, tmp_path):

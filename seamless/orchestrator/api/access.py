@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, replace
 
-from seamless.orchestrator.api.service import Service
+from seamless.orchestrator.api.operations import Operations
 from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, Unparked, VmStatus
 from seamless.protocol.errors import Refused, UnknownVm
 from seamless.protocol.peers import OPERATOR, Requester
@@ -57,7 +57,7 @@ def owner_names(credentials: Credentials) -> frozenset[str]:
 class CallerView:
     """The service as one caller sees it. The API reaches the service through this class only."""
 
-    def __init__(self, service: Service, credentials: Credentials, requester: Requester | None = None) -> None:
+    def __init__(self, service: Operations, credentials: Credentials, requester: Requester | None = None) -> None:
         """`requester` is the one for whom another host's daemon asks."""
         if requester and not credentials.operator:
             raise Refused("only the host's operator may ask on behalf of somebody else; a fleet's hosts log in as root")
@@ -113,7 +113,7 @@ class CallerView:
         """None stands for a quiet second, and for each event that is not for this caller."""
         if name is not None and name not in self.names():
             raise UnknownVm.named(name)
-        with closing(self._service.events(follow)) as events:
+        with closing(self._service.events(follow, of_namesakes=self._operator and name is None)) as events:
             for event in events:
                 yield event if event and name in (None, event.vm) and self.sees(event.vm) else None
 

@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from seamless.orchestrator.api.metrics_access import may_read
-from seamless.orchestrator.api.service import Service
+from seamless.orchestrator.api.operations import Operations
 from seamless.protocol.api import VmStatus, WakeReport
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.text import printable
@@ -23,7 +23,7 @@ _WAKE_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 2.5, 5,
 class Metrics:
     """The histograms have no `vm` label, which would multiply their series by the number of VMs."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Operations) -> None:
         self.registry = CollectorRegistry()
         self.registry.register(_VmGauges(service))
         self._server: WSGIServer | None = None
@@ -83,13 +83,14 @@ class Metrics:
 
 
 class _VmGauges(Collector):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Operations) -> None:
         self._service = service
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         statuses = list(self._statuses())
         for name, meaning, values in (
             ("parked", "1 while the VM is parked.", [vm.state == "parked" for vm in statuses]),
+            ("failed", "1 while the VM has not come back from a park.", [vm.state == "failed" for vm in statuses]),
             ("memory_bytes", "The VM's size.", [vm.memory_bytes for vm in statuses]),
             ("resident_bytes", "What the VM and its sink cost the host.", [vm.resident_bytes for vm in statuses]),
             ("saved_bytes", "What the VM's present park saves.", [vm.saved_bytes for vm in statuses]),

@@ -3,6 +3,7 @@
 import logging
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,11 +13,12 @@ from pathlib import Path
 from seamless.orchestrator.api.access import CallerView, Credentials, peer_credentials
 from seamless.orchestrator.api.connection import ClientGone, Connection, encode_line
 from seamless.orchestrator.api.fleet_view import FleetView
+from seamless.orchestrator.api.operations import Operations
 from seamless.orchestrator.api.request import Request, parse_request
-from seamless.orchestrator.api.service import Service
 from seamless.orchestrator.fleet.member import Member
 from seamless.orchestrator.fleet.peer import Peer
 from seamless.protocol.errors import Refused, SeamlessError
+from seamless.service.workers import NoThread, Workers
 
 log = logging.getLogger(__name__)
 _FORWARDED_OPERATIONS = ("status", "park", "wake", "why", "policy")
@@ -38,13 +40,19 @@ _DEFAULT_LIMITS = Limits()
 
 class ApiServer:
     def __init__(
-        self, service: Service, path: Path, limits: Limits = _DEFAULT_LIMITS, fleet: Member | None = None
+        self,
+        service: Operations,
+        path: Path,
+        workers: Workers,
+        limits: Limits = _DEFAULT_LIMITS,
+        fleet: Member | None = None,
     ) -> None:
         self._fleet = fleet
+        self._workers = workers
         self._service = service
         self._path = path
         self._limits = limits
-        self._listening: tuple[socket.socket, threading.Thread] | None = None
+        self._listening: tuple[socket.socket, Callable[[], None]] | None = None
         self._closing = threading.Event()
         self._lock = threading.Lock()
         self._peers: dict[socket.socket, Credentials] = {}
@@ -52,19 +60,17 @@ class ApiServer:
     def start(self) -> None:
         """Returns once clients can connect."""
         listener = _listen(self._path)
-        acceptor = threading.Thread(target=self._accept, args=(listener,), name="api", daemon=True)
-        self._listening = listener, acceptor
-        acceptor.start()
+        self._listening = listener, self._workers.start("api", self._accept, listener).join
 
     def close(self) -> None:
         """Hang up on every client. A park or wake that has begun runs on."""
         if self._listening is None:
             return
-        (listener, acceptor), self._listening = self._listening, None
+        (listener, await_acceptor), self._listening = self._listening, None
         self._closing.set()
         self._path.unlink(missing_ok=True)
         listener.shutdown(socket.SHUT_RDWR)
-        acceptor.join()
+        await_acceptor()
         listener.close()
         with self._lock:
             for peer in self._peers:
@@ -75,7 +81,7 @@ class ApiServer:
         while not self._closing.is_set():
             try:
                 self._admit(listener.accept()[0])
-            except (OSError, RuntimeError) as error:  # out of descriptors or threads
+            except (OSError, NoThread) as error:  # out of descriptors or threads
                 if not self._closing.wait(0.1):
                     log.warning("the API cannot take a connection: %s", error)
 
@@ -85,7 +91,7 @@ class ApiServer:
             with self._lock:
                 self._check_room(credentials)
                 self._peers[peer] = credentials
-            threading.Thread(target=self._serve, args=(peer, credentials), name="api-client", daemon=True).start()
+            self._workers.start("api-client", self._serve, peer, credentials)
         except Refused as error:
             with peer, suppress(OSError):
                 peer.send(encode_line("error", _describe(error)), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)

@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from seamless.config.settings import MIB, DaemonSettings
+from seamless.linux import systemd
 from seamless.linux.waiting import wait_until
 from seamless.orchestrator.capacity.turns import Turns
 from seamless.protocol.errors import Refused, SeamlessError
+from seamless.service.workers import Workers
 
 log = logging.getLogger(__name__)
 # After this a wake goes ahead and the kernel swaps, which is better than a client that times out.
@@ -34,15 +36,26 @@ class Admission:
         available_bytes: Callable[[], int],
         idlest: Callable[[], list[str]],
         park: Callable[[str, str], None],
+        workers: Workers,
     ) -> None:
         self._settings = settings
         self._available_bytes = available_bytes
         self._idlest = idlest
         self._park = park
+        self._workers = workers
+        self._closed = False
         self._changed = threading.Condition()
         self._parks = self._wakes = 0
         self._promises: list[Promise] = []
         self.turns = Turns(os.cpu_count() or 1)
+
+    def close(self) -> None:
+        self._closed = True
+
+    def check_open(self) -> None:
+        """Nothing would wake a VM that was parked from now on before the host goes down."""
+        if self._closed or systemd.is_shutting_down():
+            raise Refused(f"the {'daemon is stopping' if self._closed else 'host is shutting down'}")
 
     @contextlib.contextmanager
     def parking(self, proceed: Callable[[], None]) -> Iterator[None]:
@@ -53,6 +66,7 @@ class Admission:
                 self._changed.wait(0.1)
             self._parks += 1
         try:
+            self.check_open()
             yield
         finally:
             with self._changed:
@@ -97,10 +111,8 @@ class Admission:
             self._promises.append(promise)
         try:
             if needed_bytes and self.shortfall_bytes():
-                maker = threading.Thread(target=self._make_room, args=(vm,), daemon=True)
-                maker.start()
-                maker.join(_MOST_WAIT_FOR_ROOM_SECONDS)
-        except (OSError, RuntimeError) as error:  # Nothing may stand in the way of the wake itself.
+                self._workers.start("room", self._make_room, vm).join(_MOST_WAIT_FOR_ROOM_SECONDS)
+        except (OSError, SeamlessError) as error:  # Nothing may stand in the way of the wake itself.
             log.error("cannot make room: %s", error, extra={"vm": vm})
         try:
             with self.hurrying():

@@ -5,8 +5,8 @@ Its originals stay frozen and its copies keep answering, so this costs a fractio
 
 import time
 
-from seamless.orchestrator import suspend
-from seamless.orchestrator.parking import Parking
+from seamless.orchestrator.cycle.cycle import Cycle
+from seamless.orchestrator.cycle.steps.pause import Pause
 from seamless.protocol import guest
 
 _ANSWER_SECONDS = 2.0
@@ -15,17 +15,18 @@ _CONFIRMING_SECONDS = 0.15  # for the peer's first message under the new keys
 _MOST_SECONDS = guest.ABANDONED_SECONDS / 3
 
 
-def doze(parking: Parking, cause: str) -> None:
-    if parking.record.strategy == "disk" or parking.dozed_seconds > _MOST_SECONDS:
-        parking.wake_for("upkeep", cause)
-        return
-    started = time.monotonic()
-    parking.machine.resume()
-    parking.gate.run_briefly()
-    parking.gate.replied.wait(_ANSWER_SECONDS)
+def run_briefly(cycle: Cycle, cause: str, spent_seconds: float) -> float:
+    """Returns how long the VM ran."""
+    if cycle.strategy.ends_qemu or spent_seconds > _MOST_SECONDS:
+        cycle.triggers.wake_for("upkeep", cause)
+        return 0
+    started, steps = time.monotonic(), cycle.strategy.steps
+    cycle.machine.resume()
+    cycle.traffic.gate.run_briefly()
+    cycle.traffic.gate.replied.wait(_ANSWER_SECONDS)
     time.sleep(_CONFIRMING_SECONDS)
-    suspend.confirm(parking)
-    parking.machine.pause()
-    parking.dozed_seconds += time.monotonic() - started
-    if parking.record.strategy == "swap":
-        suspend.trim(parking)
+    cycle.step(Pause).do()
+    ran_seconds = time.monotonic() - started
+    for step in steps[steps.index(Pause) + 1 :]:
+        cycle.step(step).do()
+    return ran_seconds

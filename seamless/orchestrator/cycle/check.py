@@ -3,27 +3,26 @@
 import secrets
 
 from seamless.config.settings import MIB, VmSettings
-from seamless.hypervisor.machine import Hardware, Machine
+from seamless.hypervisor.machine import Hardware
 from seamless.linux import procfs
-from seamless.orchestrator.guest.agent_link import AgentLink
-from seamless.orchestrator.guest.vetting import discover
-from seamless.orchestrator.host import Host
+from seamless.orchestrator.cycle.cycle import Vm
+from seamless.orchestrator.cycle.host import Host
+from seamless.orchestrator.cycle.strategies import STRATEGIES
 from seamless.orchestrator.sinks.choose import choose
 from seamless.orchestrator.store.records import ParkRecord
-from seamless.protocol import guest
 from seamless.protocol.errors import Refused
+from seamless.protocol.guest import Memory
 from seamless.swap_suspend import balloon
 from seamless.swap_suspend.cap import Cap
 from seamless.swap_suspend.cpu_weight import CpuWeight
 
-STRATEGIES = ("swap", "ram", "disk")
 _SWAP_MARGIN_BYTES = 32 * MIB
 
 
-def check(host: Host, machine: Machine, agent: AgentLink, settings: VmSettings) -> ParkRecord:
+def check(host: Host, vm: Vm, settings: VmSettings) -> ParkRecord:
     """The park as it would be. Raises with the cause and the cure."""
-    if settings.strategy not in STRATEGIES:
-        raise Refused(f"there is no strategy {settings.strategy!r}; choose from {', '.join(STRATEGIES)}")
+    strategy, machine = STRATEGIES[settings.strategy], vm.machine
+    host.admission.check_open()
     if (state := machine.state()) != "running":
         raise Refused(f"it is {state}; start it with `virsh {'resume' if state == 'paused' else 'start'}` first")
     if job := machine.busy_with():
@@ -31,22 +30,21 @@ def check(host: Host, machine: Machine, agent: AgentLink, settings: VmSettings) 
     hardware = machine.hardware()
     if hardware.network_obstacle:
         raise Refused(hardware.network_obstacle)
-    if hardware.memory_obstacle and settings.strategy != "ram":
+    if hardware.memory_obstacle and strategy.frees_memory:
         raise Refused(f"{hardware.memory_obstacle}; only --strategy ram can park it, and that frees nothing")
     for diversion in host.diversions(hardware):
-        diversion.check(tap_will_vanish=settings.strategy == "disk")
+        diversion.check(tap_will_vanish=strategy.ends_qemu)
     site = host.sites.ranked(settings.sink_servers)[0][0]
-    if not site.server:
-        host.sink_host.containers.check()
+    site.check()
 
-    agent.use(hardware.agent_channel, hardware.pid)
-    agent.greet()
-    inventory = discover(agent)
+    guest = vm.guest(hardware)
+    guest.check()
+    inventory = guest.inventory()
     if inventory.inhibitors:
         raise Refused(f"the guest inhibits parking: {'; '.join(inventory.inhibitors[:3])}")
     cap = Cap.of(hardware.pid)
-    if settings.strategy == "swap":
-        _check_swap(hardware, cap, agent.ask(guest.GetMemory(), guest.Memory))
+    if strategy.in_swap:
+        _check_swap(hardware, cap, guest.memory())
     choice = choose(inventory, hardware.nics, settings, site.cpu_flags(), bool(site.server))
     return ParkRecord(
         secrets.token_hex(8),
@@ -59,10 +57,11 @@ def check(host: Host, machine: Machine, agent: AgentLink, settings: VmSettings) 
         cpu_weight=CpuWeight.of(hardware.pid),
         awake_bytes=cap.charged_bytes(),
         swapped_bytes=procfs.size_bytes(procfs.fields(f"/proc/{hardware.pid}/status")["VmSwap"]),
+        boot_id=procfs.boot_id(),
     )
 
 
-def _check_swap(hardware: Hardware, cap: Cap, memory: guest.Memory) -> None:
+def _check_swap(hardware: Hardware, cap: Cap, memory: Memory) -> None:
     if obstacle := cap.swap_obstacle():
         raise Refused(obstacle)
     needed = balloon.bytes_to_swap(hardware, memory) + _SWAP_MARGIN_BYTES

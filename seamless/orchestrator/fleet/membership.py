@@ -20,7 +20,7 @@ class _Stored:
     version: int = 1
 
 
-class Standing:
+class Membership:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = threading.Lock()

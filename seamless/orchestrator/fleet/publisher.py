@@ -1,7 +1,5 @@
 """Keep the directory up to date with this host, from a thread that nothing else waits for."""
 
-import logging
-import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,7 +9,6 @@ from seamless.orchestrator.fleet.directory import Directory, HostRecord
 from seamless.protocol.api import FleetVm
 from seamless.protocol.errors import SeamlessError
 
-log = logging.getLogger(__name__)
 LEASE_SECONDS = 15
 TICK_SECONDS = 1.0
 
@@ -36,16 +33,8 @@ class Publisher:
         self._written_vms: dict[str, FleetVm] = {}
         self._failure: type[SeamlessError] | None = None
 
-    def run(self, stopping: threading.Event) -> None:
-        """The lease is left to expire, so that a restart of the daemon does not take its VMs off the directory."""
-        while not stopping.is_set():
-            try:
-                self.tick()
-            except Exception:
-                log.exception("cannot publish to the fleet's directory")
-            stopping.wait(TICK_SECONDS)
-
     def tick(self) -> None:
+        """The lease is left to expire, so that a restart of the daemon does not take its VMs off the directory."""
         host, vms = self._host(), self._vms()
         try:
             self._publish(host, vms)

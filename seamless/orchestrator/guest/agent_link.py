@@ -15,9 +15,9 @@ _GREETING_SECONDS = 3.0  # Longer than the agent waits for the rest of a frame t
 
 class AgentLink:
     def __init__(self, vm: str) -> None:
-        self._vm = vm
         self._caller = Caller("", f"the agent in {vm}", _REPLY_LIMIT_BYTES)
         self._qemu_pid = 0
+        self._cure = f"install it with `seamless agent install {vm}`"
 
     def use(self, channel: str, qemu_pid: int) -> None:
         if (channel, qemu_pid) != (self._caller.path, self._qemu_pid):
@@ -25,18 +25,19 @@ class AgentLink:
             self._caller.path, self._qemu_pid = channel, qemu_pid
 
     def greet(self) -> guest.Greeting:
-        cure = f"install it with `seamless agent install {self._vm}`"
-        if not self._caller.path:
-            raise Refused(f"it has no channel for the agent; {cure}")
         for _ in range(_GREETING_ATTEMPTS):
             with contextlib.suppress(NoAnswer):
                 greeting = self.ask(guest.Hello(), guest.Greeting, _GREETING_SECONDS)
                 if greeting.protocol != guest.AGENT_PROTOCOL:
-                    raise Refused(f"its agent speaks protocol {greeting.protocol}, not {guest.AGENT_PROTOCOL}; {cure}")
+                    raise Refused(
+                        f"its agent speaks protocol {greeting.protocol}, not {guest.AGENT_PROTOCOL}; {self._cure}"
+                    )
                 return greeting
-        raise Refused(f"its agent does not answer; run `systemctl start seamless-agent` in the guest, or {cure}")
+        raise Refused(f"its agent does not answer; run `systemctl start seamless-agent` in the guest, or {self._cure}")
 
     def ask(self, request: object, reply: type[T], timeout_seconds: float = 30) -> T:
+        if not self._caller.path:
+            raise Refused(f"it has no channel for the agent; {self._cure}")
         return self._caller.call(request, reply, timeout_seconds)
 
     def tell(self, request: object, timeout_seconds: float = 30) -> None:

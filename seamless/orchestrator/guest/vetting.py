@@ -2,19 +2,10 @@
 
 import ipaddress
 
-from seamless.orchestrator.guest.agent_link import AgentLink
 from seamless.protocol.errors import BadMessage, Refused
-from seamless.protocol.guest import Discover
 from seamless.protocol.inventory import Inventory
 
 _MOST_TEXT = 1000
-_DISCOVER_SECONDS = 45  # The first time, this includes CRIU's self-test.
-
-
-def discover(agent: AgentLink) -> Inventory:
-    inventory = agent.ask(Discover(), Inventory, _DISCOVER_SECONDS)
-    vet(inventory)
-    return inventory
 
 
 def vet(inventory: Inventory) -> None:

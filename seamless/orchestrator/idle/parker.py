@@ -18,13 +18,13 @@ from seamless.orchestrator.idle.upkeep import Rest
 from seamless.protocol.api import WakeReport
 from seamless.protocol.errors import RolledBack, SeamlessError
 from seamless.protocol.text import printable
+from seamless.service.workers import Workers
 
 _SHORTEST_WAIT_SECONDS = 0.5
 _SLOW_SAMPLE_SECONDS = 5.0
 _TIDYING_SECONDS = 30.0  # the longest wait for a VM to be listed as running after a wake for upkeep
 _TIDYING_POLL_SECONDS = 0.1
 _UPKEEP_RETRIES = 3
-_CLOSE_SECONDS = 2.0
 _FIRST_REASON = "the watch for idleness has only just begun"
 _log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class IdleHost(Guests, Protocol):
 
     def settings(self, name: str) -> VmSettings: ...
 
-    def resident_bytes(self, name: str) -> int: ...
+    def freeable_bytes(self, name: str) -> int: ...
 
     def park(self, name: str, reason: str) -> None:
         """Returns when the VM is parked, or raises `SeamlessError`."""
@@ -51,7 +51,6 @@ class _Watch:
     rest: Rest | None = None  # for as long as the short look after a wake for upkeep lasts
     retries: int = 0
     ended: threading.Event = field(default_factory=threading.Event)
-    thread: threading.Thread | None = None
     reason: str = _FIRST_REASON
     spare_since: float | None = None  # when it became idle, if it may be parked to make room
     sampling_since: float | None = None
@@ -65,7 +64,8 @@ class _Watch:
 
 
 class AutoParker:
-    def __init__(self, host: IdleHost, interval: Callable[[], float]) -> None:
+    def __init__(self, host: IdleHost, interval: Callable[[], float], workers: Workers) -> None:
+        self._workers = workers
         self._host = host
         self._interval = interval
         self._lock = threading.Lock()
@@ -76,23 +76,17 @@ class AutoParker:
         self._refreshes: dict[str, Refresh] = {}
         self._closed = False
         self._look_again = threading.Event()
-        self._thread = threading.Thread(target=self._supervise, name="auto-parker", daemon=True)
 
     def start(self) -> None:
-        self._thread.start()
+        self._workers.run("auto-parker", self._supervise)
 
     def close(self) -> None:
-        """Begins no further park. It waits only briefly for one under way, or for a hung agent."""
         with self._lock:
             self._closed = True
             watches, self._watches = list(self._watches.values()), {}
         self._look_again.set()
         for watch in watches:
             watch.ended.set()
-        deadline = time.monotonic() + _CLOSE_SECONDS
-        for thread in (self._thread, *(watch.thread for watch in watches)):
-            if thread and thread.is_alive():
-                thread.join(max(0.0, deadline - time.monotonic()))
 
     def reason(self, name: str) -> str:
         """Why this running VM is not parked now."""
@@ -170,9 +164,9 @@ class AutoParker:
                     self._watches.pop(name).ended.set()
             for name in names:
                 if name not in self._watches and not self._closed:
-                    watch = self._watches[name] = _Watch(self._upkept.pop(name, None))
-                    watch.thread = threading.Thread(None, self._follow, f"idle-{name}", (name, watch), daemon=True)
-                    watch.thread.start()
+                    watch = _Watch(self._upkept.pop(name, None))
+                    self._workers.start(f"idle-{name}", self._follow, name, watch)
+                    self._watches[name] = watch
 
     def _follow(self, name: str, watch: _Watch) -> None:
         with self._lock:
@@ -208,7 +202,7 @@ class AutoParker:
             watch.reason, watch.announced = decision.reason, False
             return max(_SHORTEST_WAIT_SECONDS, decision.wait_seconds)
         if settings.observe_only:
-            self._announce(name, watch, decision, settings)
+            self._announce(name, watch, decision)
         elif not watch.ended.is_set():
             self._park(name, watch, decision, settings, Rest(activity.idle_since))
         return self._interval()
@@ -224,10 +218,10 @@ class AutoParker:
             return self._interval()
         return decision.wait_seconds
 
-    def _announce(self, name: str, watch: _Watch, decision: Decision, settings: VmSettings) -> None:
+    def _announce(self, name: str, watch: _Watch, decision: Decision) -> None:
         watch.reason = f"it would be parked ({decision.reason}), but observe_only is set"
         if not watch.announced:
-            freed = about_size(_freed_bytes(self._host.resident_bytes(name), settings))
+            freed = about_size(self._host.freeable_bytes(name))
             self._host.event(name, "would_park", f"would have parked ({decision.reason}) and freed about {freed}")
             watch.announced = True
 
@@ -251,8 +245,3 @@ class AutoParker:
                 self._backoffs[name] = settings.idle_after_seconds, backoff
         watch.ended.set()  # Even a failed park is load on the guest, so a new watch takes over.
         self._look_again.set()
-
-
-def _freed_bytes(resident_bytes: int, settings: VmSettings) -> int:
-    kept_bytes = {"ram": resident_bytes, "swap": settings.resident_target_bytes}.get(settings.strategy, 0)
-    return max(0, resident_bytes - kept_bytes)

@@ -1,16 +1,24 @@
-"""One group of gateways on its way into the sink, and on its way home."""
+"""The groups of gateways of one park, on their way into the sink and on their way home."""
 
 import contextlib
 import dataclasses
+import threading
 import time
 
-from seamless.network.plan import flow_of
-from seamless.orchestrator.parking import Parking
+from seamless.config.settings import VmSettings
+from seamless.network.gate import Gate
+from seamless.network.plan import Rules, flow_of
+from seamless.orchestrator.guest.guest import Guest
+from seamless.orchestrator.sinks.choose import Choice, choose
+from seamless.orchestrator.sinks.vm_sink import VmSink
+from seamless.orchestrator.store.park_log import ParkLog
 from seamless.orchestrator.store.records import CopyGroup
-from seamless.protocol import guest, tracer
+from seamless.protocol import tracer
 from seamless.protocol.caller import NoAnswer
 from seamless.protocol.errors import BadMessage, SeamlessError
-from seamless.protocol.state import Delta, MappedFile, Snapshot, SocketDelta
+from seamless.protocol.guest import CRIU_GRACE_SECONDS, Checkpoint, Done
+from seamless.protocol.inventory import Inventory
+from seamless.protocol.state import Delta, MappedFile, SocketDelta
 from seamless.service import faults
 from seamless.sink.container import Sink
 from seamless.sink.host import Restoration
@@ -19,116 +27,143 @@ _GRACE_SECONDS = 3  # beyond a deadline, for the answer to arrive
 _GRAFT_SECONDS = 5.0
 _GRAFT_PATIENCE = 6  # times that, in all. An agent that was killed needs some of it to start again.
 _GRAFT_BYTES_PER_SECOND = 2 << 20
-NOTHING = tracer.Exported(Delta(), ())
+_NOTHING = tracer.Exported(Delta(), ())
 
 
-def _read(parking: Parking, source: str, offset: int, length: int, timeout_seconds: float) -> bytes:
-    return parking.agent.ask(guest.Read(source, offset, length), guest.Chunk, timeout_seconds).data
+class Copies:
+    def __init__(self, log: ParkLog, sink: VmSink, gate: Gate, guest: Guest, settings: VmSettings) -> None:
+        self._log, self._sink, self._gate, self._guest, self._settings = log, sink, gate, guest, settings
+        self.begun = list(log.record.groups)  # all that the tracer may have
+        self.wanted: set[str] = set()  # the tokens of those that asked for the wake
+        self._exports: dict[str, tracer.Exported] = {}
+        self._exporting: dict[str, threading.Lock] = {}
 
+    def choose(self, inventory: Inventory) -> Choice:
+        site = self._sink.site
+        choice = choose(inventory, self._guest.hardware.nics, self._settings, site.cpu_flags(), bool(site.server))
+        self._log.update(plan=choice.plan, gateways=choice.gateways)
+        candidates = (flow_of(socket) for group in choice.groups for socket in group.sockets)
+        self._gate.expect(Rules(choice.plan, self._settings.ignore_sources), candidates)
+        return choice
 
-def send_file(parking: Parking, file: MappedFile, deadline: float) -> None:
-    def read(source: str, offset: int, length: int) -> bytes:
-        return _read(parking, source, offset, length, max(0.01, deadline - time.monotonic()))
+    def send_file(self, file: MappedFile, deadline: float) -> None:
+        def read(source: str, offset: int, length: int) -> bytes:
+            return self._guest.read(source, offset, length, max(0.01, deadline - time.monotonic()))
 
-    parking.site.send_file(parking.record.hardware.uuid, file, read)
+        self._sink.site.send_file(self._guest.hardware.uuid, file, read)
 
-
-def copy_out(parking: Parking, sink: Sink, group: CopyGroup, inward_networks: tuple[str, ...]) -> None:
-    """Checkpoint, restore and hand over. If that fails, the originals run on as guards."""
-    parking.update(groups=(*parking.record.groups, group))
-    parking.copied.append(group)
-    parking.gate.hold(group.token, map(flow_of, group.sockets))
-    try:
-        _restore(parking, sink, group, inward_networks)
-        faults.point("park.hand-over")
-        parking.agent.tell(guest.HandOver(group.token), _GRACE_SECONDS)
-    except (SeamlessError, OSError) as error:
-        parking.guard(group, str(error))
-        bring_home(parking, group, NOTHING)
-        discard(parking, group)
-        return
-    live = dataclasses.replace(group, live=True)
-    parking.update(groups=tuple(live if each is group else each for each in parking.record.groups))
-    parking.site.ask_tracer(tracer.Start(group.token), guest.Done)
-    parking.gate.hand_over(group.token)
-    faults.point("park.handed-over")
-
-
-def _restore(parking: Parking, sink: Sink, group: CopyGroup, inward_networks: tuple[str, ...]) -> None:
-    allowed = parking.settings.hold_deadline_seconds
-    deadline, inodes = time.monotonic() + allowed, tuple(socket.inode for socket in group.sockets)
-    faults.point("park.checkpoint")
-    request = guest.Checkpoint(
-        group.token, group.pids, inodes, allowed, parking.settings.heartbeat_max_bytes is not None
-    )
-    snapshot = parking.agent.ask(request, Snapshot, allowed + guest.CRIU_GRACE_SECONDS + _GRACE_SECONDS)
-    if len(snapshot.processes) > len(group.pids) or [state.inode for state in snapshot.sockets] != list(inodes):
-        raise BadMessage("the agent's checkpoint is of other processes or sockets than were asked for")
-
-    def read(source: str, offset: int, length: int) -> bytes:
-        if time.monotonic() > deadline:
-            raise SeamlessError(f"its checkpoint took longer than hold_deadline ({allowed:g} s)")
-        return _read(parking, source, offset, length, _GRACE_SECONDS)
-
-    faults.point("park.restore")
-    uuid, seconds = parking.record.hardware.uuid, deadline + _GRACE_SECONDS - time.monotonic()
-    job = Restoration(sink, uuid, group.token, snapshot, inward_networks, parking.settings.copy_max_bytes, seconds)
-    parking.site.restore(job, read)
-
-
-def export(parking: Parking, group: CopyGroup) -> tracer.Exported:
-    """Never raises. If the copies are lost, the connections that they moved are aborted."""
-    if not group.live:
-        return NOTHING
-    try:
-        faults.point("wake.export")
-        if any(socket.protocol == "udp" for socket in group.sockets):  # Nobody would send a datagram again.
-            for wire in list(parking.wires.values()):
-                wire.flush()
-        return parking.site.ask_tracer(tracer.Export(group.token), tracer.Exported)
-    except SeamlessError as error:
-        return tracer.Exported(abandon(parking, group, str(error)), ())
-
-
-def abandon(parking: Parking, group: CopyGroup, cause: str, everything: bool = False) -> Delta:
-    seen, changes, lost = parking.gate.conversations, [], []
-    for socket in group.sockets:
-        flow = flow_of(socket)
-        if socket.protocol != "tcp":
-            continue
-        if everything or flow in seen.moved:
-            seen.reset(flow)
-            changes.append(SocketDelta(socket.inode))
-            lost.append(f"{flow.peer} port {flow.peer_port}")
-        elif (timestamp := seen.timestamp(flow)) is not None:
-            changes.append(SocketDelta(socket.inode, timestamp=timestamp))
-    if lost:
-        parking.event("connections_lost", f"{group.name}'s connections with {', '.join(lost)} were reset: {cause}")
-    return Delta(sockets=tuple(changes))
-
-
-def bring_home(parking: Parking, group: CopyGroup, exported: tracer.Exported) -> None:
-    """Graft, thaw and release. After the hand-over this only rolls forward, so an unanswered graft is sent again."""
-    request = guest.Graft(group.token, exported.delta)
-    patience = _GRAFT_SECONDS + sum(len(each.pages) for each in exported.delta.processes) / _GRAFT_BYTES_PER_SECOND
-    deadline = time.monotonic() + patience * _GRAFT_PATIENCE
-    while True:
+    def copy_out(self, sink: Sink, group: CopyGroup, inward_networks: tuple[str, ...]) -> None:
+        """Checkpoint, restore and hand over. If that fails, the originals run on as guards."""
+        self._log.update(groups=(*self._log.record.groups, group))
+        self.begun.append(group)
+        self._gate.hold(group.token, map(flow_of, group.sockets))
         try:
-            parking.agent.tell(request, patience)
-        except NoAnswer as error:
-            if time.monotonic() < deadline and parking.agent_is_there():
-                time.sleep(0.2)
-                continue
-            abandon(parking, group, f"{error}; it thaws its gateways once it runs again", everything=group.live)
+            self._restore(sink, group, inward_networks)
+            faults.point("park.hand-over")
+            self._guest.hand_over(group.token, _GRACE_SECONDS)
+        except (SeamlessError, OSError) as error:
+            self._log.note_guarded(group, str(error))
+            self.bring_home(group)
+            self.discard(group)
+            return
+        live = dataclasses.replace(group, live=True)
+        self._log.update(groups=tuple(live if each is group else each for each in self._log.record.groups))
+        self._sink.site.ask_tracer(tracer.Start(group.token), Done)
+        self._gate.hand_over(group.token)
+        faults.point("park.handed-over")
+
+    def _restore(self, sink: Sink, group: CopyGroup, inward_networks: tuple[str, ...]) -> None:
+        settings, allowed = self._settings, self._settings.hold_deadline_seconds
+        deadline, inodes = time.monotonic() + allowed, tuple(socket.inode for socket in group.sockets)
+        faults.point("park.checkpoint")
+        request = Checkpoint(group.token, group.pids, inodes, allowed, settings.heartbeat_max_bytes is not None)
+        snapshot = self._guest.checkpoint(request, allowed + CRIU_GRACE_SECONDS + _GRACE_SECONDS)
+        if len(snapshot.processes) > len(group.pids) or [state.inode for state in snapshot.sockets] != list(inodes):
+            raise BadMessage("the agent's checkpoint is of other processes or sockets than were asked for")
+
+        def read(source: str, offset: int, length: int) -> bytes:
+            if time.monotonic() > deadline:
+                raise SeamlessError(f"its checkpoint took longer than hold_deadline ({allowed:g} s)")
+            return self._guest.read(source, offset, length, _GRACE_SECONDS)
+
+        faults.point("park.restore")
+        uuid, seconds = self._guest.hardware.uuid, deadline + _GRACE_SECONDS - time.monotonic()
+        job = Restoration(sink, uuid, group.token, snapshot, inward_networks, settings.copy_max_bytes, seconds)
+        self._sink.site.restore(job, read)
+
+    def away(self) -> list[CopyGroup]:
+        """The groups that have yet to come home. Those that a client is waiting for are first."""
+        return sorted(self._log.record.groups, key=lambda group: group.token not in self.wanted)
+
+    def export(self, group: CopyGroup) -> tracer.Exported:
+        """Stop the copies for good, once. If they are lost, the connections that they moved are aborted."""
+        with self._exporting.setdefault(group.token, threading.Lock()):
+            if group.token not in self._exports:
+                self._exports[group.token] = self._export(group) if group.live else _NOTHING
+            return self._exports[group.token]
+
+    def _export(self, group: CopyGroup) -> tracer.Exported:
+        try:
+            faults.point("wake.export")
+            if any(socket.protocol == "udp" for socket in group.sockets):  # Nobody would send a datagram again.
+                for wire in list(self._sink.wires.values()):
+                    wire.flush()
+            return self._sink.site.ask_tracer(tracer.Export(group.token), tracer.Exported)
         except SeamlessError as error:
-            parking.event("connections_lost", f"the graft of {group.name} failed: {error}")
-        break
-    with contextlib.suppress(SeamlessError):
+            return tracer.Exported(self._reset(group, str(error), everything=False), ())
+
+    def bring_home(self, group: CopyGroup) -> None:
+        """Graft, thaw and release. After the hand-over this only rolls forward, so it can be repeated."""
+        faults.point("wake.graft")
+        if not self._guest.is_there():
+            self.abandon(group, "the VM was stopped or reset while it was parked")
+            return
+        exported = self.export(group)
+        try:
+            self._graft(group.token, exported.delta)
+        except NoAnswer as error:
+            self._reset(group, f"{error}; it thaws its gateways once it runs again", everything=group.live)
+        except SeamlessError as error:
+            self._log.event("connections_lost", f"the graft of {group.name} failed: {error}")
         faults.point("wake.grafted")
-    parking.gate.release(group.token, exported.unread)
-    parking.note(groups=tuple(each for each in parking.record.groups if each.token != group.token))
+        self._release(group, exported)
 
+    def _graft(self, token: str, delta: Delta) -> None:
+        patience = _GRAFT_SECONDS + sum(len(each.pages) for each in delta.processes) / _GRAFT_BYTES_PER_SECOND
+        deadline = time.monotonic() + patience * _GRAFT_PATIENCE
+        while True:
+            try:
+                return self._guest.graft(token, delta, patience)
+            except NoAnswer:
+                if time.monotonic() > deadline or not self._guest.is_there():
+                    raise
+                time.sleep(0.2)
 
-def discard(parking: Parking, group: CopyGroup) -> None:
-    with contextlib.suppress(SeamlessError):  # A tracer that has ended has taken its copies with it.
-        parking.site.ask_tracer(tracer.Discard(group.token), guest.Done)
+    def abandon(self, group: CopyGroup, cause: str) -> None:
+        """Give its ports back to the guest with no graft, and tell its peers that their connections are gone."""
+        self._reset(group, cause, everything=True)
+        self._release(group, _NOTHING)
+
+    def _release(self, group: CopyGroup, exported: tracer.Exported) -> None:
+        self._gate.release(group.token, exported.unread)
+        self._log.note(groups=tuple(each for each in self._log.record.groups if each.token != group.token))
+
+    def _reset(self, group: CopyGroup, cause: str, everything: bool) -> Delta:
+        seen, changes, lost = self._gate.conversations, [], []
+        for socket in (each for each in group.sockets if each.protocol == "tcp"):
+            flow = flow_of(socket)
+            if everything or flow in seen.moved:
+                seen.reset(flow)
+                changes.append(SocketDelta(socket.inode))
+                lost.append(f"{flow.peer} port {flow.peer_port}")
+            elif (timestamp := seen.timestamp(flow)) is not None:
+                changes.append(SocketDelta(socket.inode, timestamp=timestamp))
+        if lost:
+            self._log.event(
+                "connections_lost", f"{group.name}'s connections with {', '.join(lost)} were reset: {cause}"
+            )
+        return Delta(sockets=tuple(changes))
+
+    def discard(self, group: CopyGroup) -> None:
+        with contextlib.suppress(SeamlessError):  # A tracer that has ended has taken its copies with it.
+            self._sink.site.ask_tracer(tracer.Discard(group.token), Done)

@@ -13,6 +13,7 @@ import paramiko
 
 from seamless.protocol.duplex import Duplex
 from seamless.protocol.errors import Refused, SeamlessError
+from seamless.service.workers import Workers
 from seamless.sink_server import messages
 
 log = logging.getLogger(__name__)
@@ -38,13 +39,15 @@ class Link:
         log_in: Callable[[str], paramiko.SSHClient],
         handlers: dict[type, Callable[[Any], object]],
         pulse: Callable[[Duplex], None],
+        workers: Workers,
     ) -> None:
+        self._workers = workers
         self._server, self._log_in, self._handlers, self._pulse = server, log_in, handlers, pulse
         self._connection: Connection | None = None
         self._heard_at = time.monotonic()
         self.failure = ""  # of the last attempt
         self.tried = threading.Event()
-        threading.Thread(target=self._keep_connected, name=f"link to {server}", daemon=True).start()
+        workers.start(f"link to {server}", self._keep_connected)
 
     @property
     def connection(self) -> Connection | None:
@@ -81,7 +84,7 @@ class Link:
         channel = transport.open_session(timeout=_GREETING_SECONDS)
         channel.exec_command("seamless sink-proxy")
         duplex = Duplex(channel, f"the sink server {self._server}", self._handlers, True, messages.LIMIT_BYTES)
-        threading.Thread(target=duplex.run, name=f"link to {self._server}", daemon=True).start()
+        self._workers.start(f"link to {self._server}", duplex.run)
         try:
             greeting = duplex.call(messages.Hello(), messages.Greeting, _GREETING_SECONDS)
         except SeamlessError as error:

@@ -11,6 +11,7 @@ from seamless.orchestrator.sinks.remote import RemoteSite
 from seamless.orchestrator.sinks.sites import LocalSite, Site
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.tracer import Notice
+from seamless.service.workers import Workers
 from seamless.sink_server.messages import Claim
 
 _FIRST_CONTACT_SECONDS = 10
@@ -24,8 +25,9 @@ class Sites:
         log_in: Callable[[str], paramiko.SSHClient],
         records: Callable[[], Iterable[ParkRecord]],
         on_notice: Callable[[Notice], None],
+        workers: Workers,
     ) -> None:
-        self.local = local
+        self.local, self._workers = local, workers
         self._log_in, self._records, self._on_notice = log_in, records, on_notice
         self._remotes: dict[str, RemoteSite] = {}
         self._lock = threading.Lock()
@@ -34,7 +36,7 @@ class Sites:
         with self._lock:
             if server not in self._remotes:
                 claim = functools.partial(self._claim, server)
-                self._remotes[server] = RemoteSite(server, self._log_in, claim, self._on_notice)
+                self._remotes[server] = RemoteSite(server, self._log_in, claim, self._on_notice, self._workers)
             return self._remotes[server]
 
     def _claim(self, server: str) -> Claim:

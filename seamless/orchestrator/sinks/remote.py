@@ -14,9 +14,10 @@ from seamless.orchestrator.sinks.link import DEAD_SECONDS, Connection, Link
 from seamless.protocol import guest, tracer
 from seamless.protocol.caller import NoAnswer
 from seamless.protocol.duplex import Duplex
-from seamless.protocol.errors import BadMessage, SeamlessError
+from seamless.protocol.errors import BadMessage, Refused, SeamlessError
 from seamless.protocol.inventory import Interface
 from seamless.protocol.state import MappedFile
+from seamless.service.workers import Workers
 from seamless.sink.container import Sink
 from seamless.sink.file_cache import Reader
 from seamless.sink.host import Restoration
@@ -34,6 +35,7 @@ class RemoteSite:
         log_in: Callable[[str], paramiko.SSHClient],
         claim: Callable[[], messages.Claim],
         on_notice: Callable[[tracer.Notice], None],
+        workers: Workers,
     ) -> None:
         self.server = server
         self._claim, self._on_notice = claim, on_notice
@@ -42,7 +44,7 @@ class RemoteSite:
         self._chores: list[object] = []  # removals that wait for the link
         self.standing: messages.Standing | None = None
         handlers: dict[type, Callable[[Any], object]] = {messages.Pull: self._pull, tracer.Notice: self._notice}
-        self.link = Link(server, log_in, handlers, self._pulse)
+        self.link = Link(server, log_in, handlers, self._pulse, workers)
 
     def _pulse(self, duplex: Duplex) -> None:
         claim = self._claim()
@@ -91,6 +93,10 @@ class RemoteSite:
         if not (self.link.connection and self.standing) or self.link.silent_seconds() > SILENT_SECONDS:
             return self.link.failure or "it does not answer"
         return self.standing.obstacle[:_MOST_TEXT] or ("" if self.standing.free_places > 0 else "it is full")
+
+    def check(self) -> None:
+        if obstacle := self.obstacle():
+            raise Refused(f"the sink server {self.server} takes no sink: {obstacle}")
 
     def cpu_flags(self) -> Collection[str]:
         return self._connection().greeting.cpu_flags

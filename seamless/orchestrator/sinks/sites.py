@@ -23,6 +23,9 @@ class Site(Protocol):
     def server(self) -> str:
         """Its SSH address; empty for this host."""
 
+    def check(self) -> None:
+        """Raise `Refused` unless it can start a sink."""
+
     def cpu_flags(self) -> Collection[str]: ...
 
     def start(self, name: str, memory_bytes: int) -> Sink: ...
@@ -50,6 +53,9 @@ class LocalSite:
 
     def __init__(self, sink_host: SinkHost) -> None:
         self.sink_host = sink_host
+
+    def check(self) -> None:
+        self.sink_host.containers.check()
 
     def cpu_flags(self) -> Collection[str]:
         return procfs.cpu_flags()

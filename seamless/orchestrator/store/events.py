@@ -6,7 +6,7 @@ import time
 from collections.abc import Generator
 
 from seamless.orchestrator.store.journal import Journal
-from seamless.protocol.api import Event
+from seamless.orchestrator.store.records import StoredEvent
 from seamless.protocol.errors import SeamlessError
 
 log = logging.getLogger(__name__)
@@ -17,17 +17,17 @@ class Events:
         self._journal = journal
         self._added = threading.Condition()
 
-    def add(self, vm: str, kind: str, message: str) -> None:
+    def add(self, vm: str, kind: str, message: str, uuid: str = "") -> None:
         """Never raises: a full disk must not stop a wake."""
         log.info("%s: %s", kind, message, extra={"vm": vm})
         with self._added:
             try:
-                self._journal.add_event(Event(time.time(), vm, kind, message))
+                self._journal.add_event(StoredEvent(time.time(), vm, kind, message, uuid))
             except SeamlessError as error:
                 log.error("%s", error)
             self._added.notify_all()
 
-    def read(self, follow: bool) -> Generator[Event | None, None, None]:
+    def read(self, follow: bool) -> Generator[StoredEvent | None, None, None]:
         last_id = 0
         while True:
             with self._added:

@@ -1,8 +1,9 @@
 """What the journal keeps. These are a stored format: a new field needs a default, and none may change its meaning."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from seamless.hypervisor.machine import Hardware
+from seamless.linux import procfs
 from seamless.network.plan import Plan
 from seamless.protocol.api import GatewayStatus, WakeReport
 from seamless.protocol.inventory import Interface, Socket
@@ -44,6 +45,14 @@ class ParkRecord:
     alarm_cause: str = ""
     sink_server: str = ""  # empty for this host
     cpu_weight: CpuWeight | None = None
+    boot_id: str = ""  # of the host when the park began
+
+    def as_of_now(self) -> "ParkRecord":
+        """Without what has ended with the host's last boot: processes and cgroups, whose numbers are used again."""
+        if self.boot_id in ("", procfs.boot_id()):
+            return self
+        sink = self.sink if self.sink_server else None
+        return replace(self, hardware=replace(self.hardware, pid=0), cap=None, cpu_weight=None, sink=sink, boot_id="")
 
     @property
     def sink_name(self) -> str:
@@ -56,3 +65,34 @@ class History:
     last_wake: WakeReport | None = None
     gateways: tuple[GatewayStatus, ...] = ()  # at the last park
     park_phases: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StoredEvent:
+    at: float
+    vm: str  # its name at the time; empty for the host
+    kind: str
+    message: str
+    uuid: str = ""
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str  # under which the VM's rows are stored
+    later_settings: dict[str, str] = field(
+        default_factory=dict
+    )  # the part of its policy that would stop the first release
+
+
+# These never change. A setting that is not among them is stored where the first release does not look.
+_FIRST_STRATEGIES = ("swap", "ram", "disk")
+_FIRST_KEYS = """
+    owners strategy copies sink_servers copy_max guard_processes ignore_processes copy_processes hold_deadline
+    resident_target idle_after observe_only ignore_sources probe_replies max_park awake_hours update_window busy_cpu
+    busy_disk ignore_ports keepalive_ports keepalive_min_interval keepalive_max heartbeat_max skip_timers wake_for
+    wake_lead short_park backoff_max
+"""
+
+
+def first_release_reads(key: str, value: str) -> bool:
+    return key in _FIRST_KEYS.split() and (key != "strategy" or value.strip().lower() in _FIRST_STRATEGIES)

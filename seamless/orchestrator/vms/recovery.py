@@ -1,96 +1,80 @@
 """Take over the parks that an earlier daemon left, and mend or remove whatever belongs to no park."""
 
 import contextlib
+import functools
 import logging
-import threading
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
-from seamless.linux import own_memory
 from seamless.network import orphans
-from seamless.orchestrator.cycle import resumption as recovery
+from seamless.orchestrator.cycle.host import Host
+from seamless.orchestrator.cycle.take_over import stray_park, unjournalled_park
+from seamless.orchestrator.vms.policies import Policies
+from seamless.orchestrator.vms.registry import Entry, Registry
+from seamless.orchestrator.vms.sink_news import SinkNews
 from seamless.protocol import guest, tracer
 from seamless.protocol.errors import SeamlessError, UnknownVm
-
-if TYPE_CHECKING:
-    from seamless.orchestrator.daemon import Daemon
+from seamless.sink.host import SinkHost
 
 log = logging.getLogger(__name__)
-_SWEEP_SECONDS = 30
-_AGAIN_SECONDS = 1
 
 
-class Leftovers:
-    def __init__(self, daemon: "Daemon") -> None:
-        self._daemon = daemon
-        self._suspects: set[str] = set()  # VMs that may have come back from a park that is over
-        self._news = threading.Event()
+@dataclass(frozen=True)
+class Recovery:
+    host: Host
+    registry: Registry
+    policies: Policies
+    sink_host: SinkHost
+    sink_news: SinkNews
+    suspects: set[str] = field(default_factory=set)  # the UUIDs of VMs that may have come back from a park that is over
 
     def take_over(self) -> None:
-        daemon, host = self._daemon, self._daemon.host
-        host.sink_host.erase_checkpoints()
-        records = dict(host.journal.parks_at_start)
+        self.sink_host.tracer.check_protocol()
+        self.sink_host.erase_checkpoints()
+        parks = self.host.journal.parks_at_start
+        self.host.journal.note_names({record.hardware.uuid: name for name, record in parks.items()})
+        records = {self.registry.expect(record.hardware.uuid, name): record for name, record in parks.items()}
         with contextlib.suppress(SeamlessError):
-            for name in set(daemon.hypervisor.names()) - set(records):
-                if record := recovery.unjournalled_park(host, daemon.hypervisor.machine(name)):
-                    records[name] = record
-            known = {each.outer_name for record in records.values() for each in host.diversions(record.hardware)}
-            orphans.remove_all_but(known, host.settings.ovs_run_dir)
-        for name, record in records.items():
-            daemon.lifecycle(name, known=True).recover(daemon.settings(name), record)
-        host.sink_host.tracer.start()
-
-    def suspect(self, name: str) -> None:
-        self._suspects.add(name)
-        self._news.set()
+            for entry in self.registry.all():
+                if entry not in records and (record := unjournalled_park(self.host, entry.vm)):
+                    records[entry] = record
+            known = {each.outer_name for record in records.values() for each in self.host.diversions(record.hardware)}
+            orphans.remove_all_but(known, self.host.settings.ovs_run_dir)
+        for entry in records:
+            entry.lifecycle.recover(self.policies.settings(entry.vm), functools.partial(records.get, entry))
+        self.sink_host.tracer.start()
 
     def sweep(self) -> None:
         """Remove the sinks and copies that no park owns."""
-        daemon, sink_host = self._daemon, self._daemon.host.sink_host
         with contextlib.suppress(SeamlessError):
-            sinks = set(sink_host.containers.names())  # First, as a park exists before its sink does.
-            for name in sinks - {parking.record.sink_name for parking in daemon.parkings()}:
-                sink_host.remove(name)
-            while not daemon.sink_news.orphans.empty():
-                sink_host.tracer.call(tracer.Discard(daemon.sink_news.orphans.get()), guest.Done)
+            sinks = set(self.sink_host.containers.names())  # First, as a park exists before its sink does.
+            for name in sinks - {cycle.log.record.sink_name for cycle in self.registry.cycles()}:
+                self.sink_host.remove(name)
+            while not self.sink_news.orphans.empty():
+                self.sink_host.tracer.call(tracer.Discard(self.sink_news.orphans.get()), guest.Done)
         with contextlib.suppress(SeamlessError):  # libvirtd's restart may have swallowed an event.
-            for name in set(daemon.hypervisor.paused()) - set(daemon.cycle_states()):
-                self.suspect(name)
+            self.suspects.update(entry.vm.uuid for entry in self.registry.all() if entry.state == "paused")
 
-    def start(self, stopping: threading.Event) -> None:
-        def sweep() -> None:
-            self.sweep()
-            while not stopping.wait(_SWEEP_SECONDS):
-                self.sweep()
-                if not self._daemon.host.admission.is_waking():
-                    own_memory.give_back()
+    def mend_strays(self) -> None:
+        for uuid in list(self.suspects):
+            self.suspects.discard(uuid)
+            try:
+                self.registry.catch_up()
+                if (entry := self.registry.known(uuid)) and not self._mend(entry):
+                    self.suspects.add(uuid)
+            except UnknownVm:
+                pass
+            except SeamlessError as error:
+                log.debug("cannot look at %s yet: %s", uuid, error)
+                self.suspects.add(uuid)
 
-        threading.Thread(target=sweep, name="sweep", daemon=True).start()
-        threading.Thread(target=self._mend_strays, args=(stopping,), name="strays", daemon=True).start()
-
-    def _mend_strays(self, stopping: threading.Event) -> None:
-        while not stopping.wait(_AGAIN_SECONDS):
-            if not self._suspects:
-                self._news.wait()
-            self._news.clear()
-            for name in list(self._suspects):
-                self._suspects.discard(name)
-                if not self._mend(name):
-                    self._suspects.add(name)
-
-    def _mend(self, name: str) -> bool:
+    def _mend(self, entry: Entry) -> bool:
         """False if it cannot be told yet whether the VM is a stray."""
-        try:
-            lifecycle = self._daemon.lifecycle(name)
-            if cycle := lifecycle.cycle:
-                return cycle.parking.guest_is_there()
-            if lifecycle.vm.machine.state() not in ("running", "paused") or not lifecycle.vm.machine.is_marked():
-                return True
-            if lifecycle.vm.machine.busy_with():
-                return False
-            lifecycle.adopt(self._daemon.settings(name), lambda: recovery.stray_park(lifecycle.vm.machine))
-        except UnknownVm:
-            pass
-        except SeamlessError as error:
-            log.debug("cannot look at it yet: %s", error, extra={"vm": name})
+        machine = entry.vm.machine
+        if cycle := entry.lifecycle.cycle:
+            return cycle.guest.hardware.is_alive()
+        if machine.state() not in ("running", "paused") or not machine.is_marked():
+            return True
+        if machine.busy_with():
             return False
+        entry.lifecycle.recover(self.policies.settings(entry.vm), lambda: stray_park(machine))
         return True

@@ -5,39 +5,41 @@ fit is woken and then given to libvirt's managed save, which frees its memory fo
 """
 
 import contextlib
+import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 from seamless.config.settings import MIB
-from seamless.linux.waiting import wait_until
-from seamless.orchestrator.at_rest import at_rest
 from seamless.orchestrator.capacity import admission
+from seamless.orchestrator.store.events import Events
+from seamless.orchestrator.vms.registry import Registry
+from seamless.orchestrator.vms.reports import Reports
 from seamless.protocol.api import Progress, Unparked, VmStatus
 from seamless.protocol.errors import SeamlessError, UnknownVm
-
-if TYPE_CHECKING:
-    from seamless.orchestrator.daemon import Daemon
 
 _REASON = "`seamless wake --all --save`"
 
 
-def wake_or_save(daemon: "Daemon", progress: Callable[[Progress], None]) -> list[Unparked]:
-    with contextlib.ExitStack() as holds:
-        return _Round(daemon, progress, holds).run()
+@dataclass
+class WakeOrSave:
+    """One round."""
 
-
-class _Round:
-    def __init__(self, daemon: "Daemon", progress: Callable[[Progress], None], holds: contextlib.ExitStack) -> None:
-        self._daemon = daemon
-        self._progress = progress
-        self._holds = holds
-        self._outcomes: dict[str, Unparked] = {}
-        self._running: list[VmStatus] = []
-        self._woken_bytes = 0  # what the VMs that were woken and not saved may yet read back from swap
-        self._saving_works = True
+    _registry: Registry
+    _reports: Reports
+    _room_bytes: Callable[[], int]
+    _events: Events
+    _progress: Callable[[Progress], None]
+    _holds: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    _outcomes: dict[str, Unparked] = field(default_factory=dict)
+    _running: list[VmStatus] = field(default_factory=list)
+    _woken_bytes: int = 0  # what the VMs that were woken and not saved may yet read back from swap
+    _saving_works: bool = True
 
     def run(self) -> list[Unparked]:
-        parked = self._survey()
+        with self._holds:
+            return self._end_parks(self._survey())
+
+    def _end_parks(self, parked: list[VmStatus]) -> list[Unparked]:
         while parked and not self._fits(sum(vm.saved_bytes for vm in parked)):
             vm = parked.pop()
             # A VM that is larger than all the room only trades places with what the kernel swaps out for it.
@@ -53,27 +55,28 @@ class _Round:
     def _survey(self) -> list[VmStatus]:
         """The parked VMs, largest last. The others are kept from parking meanwhile."""
         parked = []
-        for name in self._daemon.names():
+        for entry in self._registry.all():
             try:
-                if self._daemon.cycle_states().get(name) == "parked":
-                    parked.append(self._daemon.status(name))
+                if entry.state == "parked":
+                    parked.append(self._reports.status(entry))
                     continue
-                self._holds.enter_context(at_rest(self._daemon.lifecycle(name), _REASON))
-                if (status := self._daemon.status(name)).state == "running":
+                if (status := self._hold(entry.vm.name)).state == "running":
                     self._running.append(status)
             except UnknownVm:
                 continue
             except SeamlessError as error:
-                self._outcomes[name] = Unparked(name, "unknown", str(error))
+                self._outcomes[entry.vm.name] = Unparked(entry.vm.name, entry.state, str(error))
         self._running.sort(key=lambda vm: vm.resident_bytes)
         return sorted(parked, key=lambda vm: vm.saved_bytes)
 
+    def _hold(self, name: str) -> VmStatus:
+        self._holds.enter_context(self._registry.get(name).lifecycle.keep_awake(_REASON))
+        return self._reports.status(self._registry.get(name))
+
     def _fits(self, needed_bytes: int) -> bool:
-        return needed_bytes == 0 or needed_bytes + self._woken_bytes <= self._daemon.room_bytes()
+        return needed_bytes == 0 or needed_bytes + self._woken_bytes <= self._room_bytes()
 
     def _make_room(self, needed_bytes: int) -> bool:
-        # The claim of the last wake outlasts it, although that VM may be saved by now.
-        wait_until(lambda: self._fits(needed_bytes), admission.FAULTING_IN_SECONDS, 0.1)
         while not self._fits(needed_bytes) and self._running and self._saving_works:
             self._save(self._running.pop().name)
         return self._fits(needed_bytes)
@@ -81,23 +84,23 @@ class _Round:
     def _unpark(self, vm: VmStatus, save: bool) -> None:
         self._progress(Progress(vm.name, "wake", "Waking it"))
         try:
-            self._holds.enter_context(at_rest(self._daemon.lifecycle(vm.name), _REASON))
-            self._outcomes[vm.name] = Unparked(vm.name, self._daemon.status(vm.name).state)
+            self._outcomes[vm.name] = Unparked(vm.name, self._hold(vm.name).state)
         except SeamlessError as error:
             self._outcomes[vm.name] = Unparked(vm.name, "unknown", str(error))
+        claimed_until = time.monotonic() + admission.FAULTING_IN_SECONDS
         if not (save and self._outcomes[vm.name].state == "running" and self._save(vm.name)):
             self._woken_bytes += vm.saved_bytes
+        if save:  # The wake's claim on the room outlasts it, and would count against the next VM.
+            time.sleep(max(0, claimed_until - time.monotonic()))
 
     def _save(self, name: str) -> bool:
         self._progress(Progress(name, "save", "Saving it to disk, as the VMs do not all fit in memory"))
         try:
-            self._daemon.lifecycle(name).vm.machine.save()
+            (vm := self._registry.get(name).vm).machine.save()
         except SeamlessError as error:
             self._outcomes[name] = Unparked(name, "running", str(error))
             self._saving_works = False  # Most likely the disk is full, and each further try would cost memory.
             return False
         self._outcomes[name] = Unparked(name, "saved")
-        self._daemon.host.events.add(
-            name, "saved", f"the VMs did not all fit in memory; `virsh start {name}` resumes it"
-        )
+        self._events.add(name, "saved", f"the VMs did not all fit in memory; `virsh start {name}` resumes it", vm.uuid)
         return True

@@ -67,7 +67,7 @@ def test_uninstalling_is_refused_too(host, run, monkeypatch):
 def test_saving_ends_every_park_within_the_memory(host, run):
     status, text = run("wake --all --save")
     assert (status, states(host), host.most_used_bytes) == (0, ["running"] * 2 + ["saved"] * 4, 2 * GIB)
-    assert (text.count("is saved to disk"), host.daemon.cycle_states(), len(host.events("saved"))) == (4, {}, 4)
+    assert (text.count("is saved to disk"), host.daemon.registry.cycles(), len(host.events("saved"))) == (4, [], 4)
     assert run("wake --all --save") == (0, "No VM is parked.\n")
 
 
@@ -79,7 +79,7 @@ def test_nothing_is_saved_if_all_fit(host):
 def test_a_running_vm_is_saved_if_no_parked_one_fits_beside_it(host):
     host.define("busy", memory_bytes=2 * GIB)
     assert (host.client.wake_or_save()[0].name, host.domains["busy"].state) == ("busy", "saved")
-    assert (host.daemon.cycle_states(), host.most_used_bytes) == ({}, 2 * GIB)
+    assert (host.daemon.registry.cycles(), host.most_used_bytes) == ([], 2 * GIB)
 
 
 def test_with_a_full_disk_the_rest_stay_parked(host, run):

@@ -33,8 +33,10 @@ class Qemu:
             self.cached.update(range(start, start + length, PAGE))
 
     def park(self, rehearsed, blocks):
+        self.mapped = sorted(rehearsed)
+        self.pages.remember_rehearsal(1)
         self.cached, self.mapped = set(), set()
-        self.pages.keep(1, sorted(rehearsed), (), lambda: len(self.cached) < blocks * 256)
+        self.pages.keep(1, (), lambda: len(self.cached) < blocks * 256)
 
     def wake(self, port, used):
         self.mapped |= used

@@ -15,6 +15,7 @@ from seamless.orchestrator.api.request import OPERATIONS, VM_OPERATIONS, parse_r
 from seamless.orchestrator.api.server import ApiServer
 from seamless.protocol.api import Event, Progress
 from seamless.protocol.errors import BadMessage, Refused
+from seamless.service.workers import Workers
 from tests.unit.fake_service import PATIENCE_SECONDS, TENANT, TENANT_GROUP, TENANT_NAME, FakeService, call_as, serving
 
 
@@ -200,7 +201,7 @@ def test_a_tenant_at_the_limit_does_not_lock_the_operator_out(service, monkeypat
 
 
 def test_a_live_daemon_keeps_its_socket(path, service):
-    second = ApiServer(service, path)
+    second = ApiServer(service, path, Workers())
     with pytest.raises(Refused, match="another daemon"):
         second.start()
     second.close()
@@ -211,7 +212,7 @@ def test_a_stale_socket_is_replaced_by_one_that_all_may_use(path, service):
     stale = path.with_name("stale.sock")
     with socket.socket(socket.AF_UNIX) as dead:
         dead.bind(str(stale))
-    server = ApiServer(service, stale)
+    server = ApiServer(service, stale, Workers())
     server.start()
     assert stat.S_IMODE(stale.stat().st_mode) == 0o666
     assert ask(stale, "names") == [{"result": ["vm1", "vm2"]}]
@@ -222,7 +223,7 @@ def test_a_stale_socket_is_replaced_by_one_that_all_may_use(path, service):
 def test_another_kind_of_file_is_left_alone(tmp_path, service):
     (tmp_path / "file").write_text("kept")
     with pytest.raises(Refused, match="not a socket"):
-        ApiServer(service, tmp_path / "file").start()
+        ApiServer(service, tmp_path / "file", Workers()).start()
     assert (tmp_path / "file").read_text() == "kept"
 
 

@@ -8,6 +8,7 @@ from seamless.config.settings import DaemonSettings
 from seamless.orchestrator.capacity import admission
 from seamless.orchestrator.capacity.admission import Admission
 from seamless.protocol.errors import Refused
+from seamless.service.workers import Workers
 
 
 def crowded(available_bytes, parked):
@@ -20,7 +21,7 @@ def crowded(available_bytes, parked):
 
     settings = DaemonSettings(memory_reserve_bytes=50, max_concurrent_parks=2)
     idlest = ["inhibited", "a", "b", "c"]
-    return Admission(lambda: settings, lambda: available_bytes + 100 * len(parked), lambda: idlest, park)
+    return Admission(lambda: settings, lambda: available_bytes + 100 * len(parked), lambda: idlest, park, Workers())
 
 
 @pytest.mark.parametrize(("needed_bytes", "expected"), [(50, ""), (51, "a"), (250, "ab"), (9000, "abc")])

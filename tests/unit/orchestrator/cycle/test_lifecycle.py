@@ -10,19 +10,13 @@ from collections import Counter
 import pytest
 
 from seamless.linux import procfs
-from seamless.orchestrator.cycle import parked_monitor as vigil
+from seamless.orchestrator.cycle import parked_monitor, strategies
+from seamless.orchestrator.cycle.cycle import Vm
+from seamless.protocol.api import STRATEGIES
 from seamless.protocol.errors import Refused, RolledBack
 from seamless.swap_suspend import working_set
 from seamless.swap_suspend.cap import Cap
-from tests.unit.world import PATIENCE_SECONDS, STRATEGIES, World
-
-
-@pytest.fixture
-def world(tmp_path, monkeypatch, caplog):
-    world = World(tmp_path, monkeypatch)
-    with contextlib.closing(world.journal):
-        yield world
-    assert not [record for record in caplog.get_records("call") if record.exc_info]
+from tests.unit.world import PATIENCE_SECONDS, PlainGuest
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -33,7 +27,7 @@ def test_a_keepalive_goes_to_the_copy_and_a_new_connection_wakes_the_vm(world, s
     assert (list(world.tracer.copies.values()), world.delivered) == (["running"] * 2, [1])
     world.send(80)
     world.assert_all_is_undone()
-    assert (world.lifecycle.history.wakes, world.lifecycle.history.last_wake.kind) == (1, "traffic")
+    assert (world.history.wakes, world.history.last_wake.kind) == (1, "traffic")
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -85,30 +79,52 @@ def test_a_vm_goes_first_only_while_a_client_waits_for_it(world, client, weight)
     assert (seen["libvirt.running"], seen["agent.Finish"]) == (weight, "100")
 
 
-@pytest.mark.parametrize(
-    ("trouble", "cause"), [("sink", "its sink ended"), ("resume", "somebody else resumed it"), ("clock", "a backup")]
-)
-def test_what_gives_no_event_is_found_on_the_rounds(world, monkeypatch, trouble, cause):
-    monkeypatch.setattr(vigil, "_ROUND_SECONDS", 0.001)
+@pytest.mark.parametrize("cause", ["its sink ended", "a backup"])
+def test_what_gives_no_event_is_found_on_the_rounds(world, monkeypatch, cause):
     world.park("swap")
-    parking, stopping, asleep = world.lifecycle.cycle.parking, threading.Event(), threading.Event()
-    monkeypatch.setattr(vigil, "_until_next_look", lambda _: asleep.set())
-    parking.attention.set()
+    cycle, asleep = world.lifecycle.cycle, threading.Event()
+    monkeypatch.setattr(parked_monitor, "_until_next_look", lambda _: asleep.set())
+    cycle.triggers.attention.set()
     assert asleep.wait(PATIENCE_SECONDS)
     time.sleep(0.05)
-    if trouble == "sink":
-        world.site.trouble = lambda _: cause
-    elif trouble == "resume":
-        world.machine.now = "running"
+    if cause == "a backup":
+        cycle.log.update(alarm_at=time.time(), alarm_cause=cause)
     else:
-        parking.update(alarm_at=time.time(), alarm_cause=cause)
-    arguments = (lambda: [parking], lambda: ["vm"] * (world.machine.now == "paused"), stopping)
-    threading.Thread(target=vigil.make_rounds, args=arguments, daemon=True).start()
-    try:
-        world.assert_all_is_undone()
-    finally:
-        stopping.set()
-    assert world.lifecycle.history.last_wake.cause == cause
+        world.site.trouble = lambda _: cause
+    parked_monitor.look_at(cycle)
+    world.assert_all_is_undone()
+    assert world.history.last_wake.cause == cause
+
+
+def test_every_strategy_that_can_be_named_exists():
+    assert tuple(strategies.STRATEGIES) == STRATEGIES
+
+
+@pytest.mark.parametrize(("strategy", "makes_room"), [("swap", True), ("disk", True), ("ram", False)])
+def test_room_is_made_only_for_a_vm_that_gave_its_memory_up(world, monkeypatch, strategy, makes_room):
+    monkeypatch.setattr(Cap, "charged_bytes", lambda _: 100 << 20)
+    world.park(strategy)
+    world.available_bytes = 0
+    world.lifecycle.wake("a test")
+    world.assert_all_is_undone()
+    assert bool(world.displaced) == makes_room
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_steps_that_a_guest_cannot_do_are_left_out(world, monkeypatch, strategy):
+    monkeypatch.setattr(Vm, "guest", lambda _, hardware: PlainGuest(hardware))
+    world.park(strategy)
+    assert {"copy", "rehearse"}.isdisjoint(world.history.park_phases)
+    world.send(22)
+    world.assert_all_is_undone()
+    assert (world.history.wakes, [point for point in world.points if point.startswith("agent.")]) == (1, [])
+
+
+def test_a_vm_is_kept_awake_only_once_its_park_is_undone(world):
+    world.park("swap")
+    world.on_point = lambda name: name == "switch.release" and time.sleep(0.1)
+    with world.lifecycle.keep_awake("a backup"):
+        assert (world.nic.diverted, world.machine.marked, world.agent.hooks_ran) == (False, False, False)
 
 
 def test_a_vm_that_is_kept_awake_is_woken_and_not_parked(world):

@@ -11,7 +11,7 @@ from seamless.client import Refused, SeamlessError, UnknownVm, Unreachable
 from seamless.orchestrator.api import server as api
 from seamless.orchestrator.api.access import Credentials
 from seamless.orchestrator.fleet.directory import Directory, HostRecord
-from seamless.orchestrator.fleet.membership import Standing
+from seamless.orchestrator.fleet.membership import Membership
 from seamless.orchestrator.fleet.publisher import Publisher
 from seamless.protocol.api import FleetHost, FleetVm
 from seamless.protocol.peers import OPERATOR, Arrival
@@ -42,9 +42,9 @@ def test_every_command_reaches_a_vm_on_another_host(world, hosts):
     world.settle()
     steps = []
     assert a.client.park("web", progress=steps.append).state == b.client.status("web").state == "parked"
-    assert [step.step for step in steps] == ["pause"]
+    assert [step.step for step in steps] == ["check", "pause"]
     assert a.client.why("web").reason == "it was asked to park"
-    assert a.client.policy("web", {"idle_after": "1h"}).overrides == b.daemon.host.journal.policies["web"] != {}
+    assert a.client.policy("web", {"idle_after": "1h"}).overrides == b.stored_policy("web") != {}
     assert a.client.wake("web").state == a.client.status("web").state == "running"
     assert a.client.statuses() == []
 
@@ -73,7 +73,8 @@ def test_the_far_host_decides_who_owns_a_vm(world, hosts, monkeypatch):
     a, b = hosts
     b.define("web", owners=TENANT_NAME)
     world.settle()
-    b.daemon.host.journal.policies["web"] = {}  # behind the directory's back
+    monkeypatch.setattr(world.store, "write", lambda *_: None)  # behind the directory's back
+    b.client.policy("web", {"owners": None})
     tenant_on(monkeypatch, a)
     assert [vm.name for vm in a.client.fleet().vms] == ["web"]
     with pytest.raises(UnknownVm):
@@ -195,9 +196,9 @@ def test_a_reload_says_what_needs_a_restart(world, monkeypatch, caplog, line, wa
     assert ("under [fleet] take effect" in caplog.text) == warned
 
 
-def test_a_damaged_standing_takes_no_vm(tmp_path):
+def test_a_damaged_membership_takes_no_vm(tmp_path):
     (path := tmp_path / "fleet.json").write_text("{")
-    assert Standing(path).draining
+    assert Membership(path).draining
 
 
 def test_the_fleet_as_a_table_and_as_json(world, hosts, monkeypatch, capsys):

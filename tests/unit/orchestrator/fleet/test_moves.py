@@ -1,19 +1,15 @@
 """Hot spots and drains."""
 
-import contextlib
 import time
 
-import libvirt
 import pytest
 
 from seamless.cli.main import main
 from seamless.client import Move, Refused, SeamlessError
-from seamless.hypervisor.domain import Domain
 from seamless.orchestrator.fleet import reception
 from seamless.protocol.api import FleetHost
 from seamless.protocol.peers import OPERATOR, Arrival
 from tests.unit.fake_fleet import GIB, eventually, fleet_world
-from tests.unit.fake_service import PATIENCE_SECONDS
 
 
 @pytest.fixture
@@ -45,7 +41,7 @@ def test_a_wake_on_a_full_host_ends_on_the_roomiest_with_the_policy(world):
     assert "512 MiB short of memory; it moved to c" in a.events("migrated")[0]
     world.settle()
     assert a.client.policy("web").overrides == {"idle_after": "1h", "owners": "alice"}
-    assert (list(a.domains), a.daemon.host.journal.policies["web"]) == (["other"], {})
+    assert (list(a.domains), a.stored_policy("web")) == (["other"], {})
 
 
 @pytest.mark.parametrize("calm", ["room", "switched off"])
@@ -69,7 +65,7 @@ def test_a_failed_migration_leaves_the_vm_running_and_the_destination_as_it_was(
     a.client.wake("web")
     eventually(lambda: a.events("migration_failed") and b.daemon.fleet.reception.is_idle())
     assert "stays here: b: Unsafe migration" in a.events("migration_failed")[0]
-    assert (b.daemon.room_bytes(), b.daemon.host.journal.policies["web"]) == (8 * GIB, {})
+    assert (b.daemon.operations.room_bytes(), b.stored_policy("web")) == (8 * GIB, {})
     assert a.client.policy("web").overrides == {"idle_after": "1h"}
     assert a.client.park("web").state == "parked"
 
@@ -91,7 +87,7 @@ def test_the_policy_waits_for_a_vm_whose_source_hung_up(world):
     assert not b.daemon.fleet.reception.is_idle()
     b.domains["web"].state = "running"
     eventually(b.daemon.fleet.reception.is_idle)
-    assert (b.daemon.owners("web"), b.events("arrived")) == (("alice",), ["it came from a"])
+    assert (b.daemon.operations.owners("web"), b.events("arrived")) == (("alice",), ["it came from a"])
 
 
 @pytest.mark.parametrize(
@@ -158,39 +154,3 @@ def test_what_cannot_move_stays_as_it_is_and_fails_the_command(world, monkeypatc
     assert a.client.status("big").state == "parked"
     with pytest.raises(Refused, match="no live host of the fleet is named 'z'"):
         a.client.drain("z")
-
-
-class Libvirt:
-    """A connection and its one domain."""
-
-    def __init__(self, hangs=False):
-        self.hangs, self.calls = hangs, []
-
-    def connection(self, _doing):
-        return contextlib.nullcontext(self)
-
-    def lookupByName(self, _name):
-        return self
-
-    def abortJob(self):
-        self.hangs = False
-
-    def migrateToURI3(self, *arguments):
-        self.calls.append(arguments)
-        if self.hangs:
-            eventually(lambda: not self.hangs)
-            raise SeamlessError("canceled by client")
-
-
-@pytest.mark.parametrize(("address", "parameters"), [(None, {}), ("[::1]", {"migrate_uri": "tcp://[::1]"})])
-def test_libvirt_is_asked_for_a_safe_and_lasting_move(address, parameters):
-    Domain(hypervisor := Libvirt(), "web").migrate("test://b", address, PATIENCE_SECONDS)
-    ((uri, given, flags),) = hypervisor.calls
-    names = ("LIVE", "PEER2PEER", "PERSIST_DEST", "UNDEFINE_SOURCE", "UNSAFE", "TUNNELLED")
-    assert [bool(flags & getattr(libvirt, f"VIR_MIGRATE_{name}")) for name in names] == [1, 1, 1, 1, 0, not address]
-    assert (uri, given) == ("test://b", parameters)
-
-
-def test_a_migration_that_does_not_end_is_called_off():
-    with pytest.raises(SeamlessError, match=r"did not end in 0\.01 s"):
-        Domain(Libvirt(hangs=True), "web").migrate("test://b", None, 0.01)

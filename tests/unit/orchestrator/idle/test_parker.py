@@ -14,6 +14,7 @@ from seamless.orchestrator.idle.parker import AutoParker
 from seamless.protocol.api import WakeReport
 from seamless.protocol.errors import Refused, RolledBack, SeamlessError
 from seamless.protocol.idle import Due, Schedule, Usage
+from seamless.service.workers import Workers
 
 QUICK = VmSettings(idle_after_seconds=0.05)
 PATIENCE_SECONDS = 30
@@ -43,8 +44,8 @@ class Host:
     def schedule(self, name):
         return Schedule(self.due)
 
-    def resident_bytes(self, name):
-        return 480 * MIB
+    def freeable_bytes(self, name):
+        return 428 * MIB
 
     def park(self, name, reason):
         self._misbehave("park", name)
@@ -84,7 +85,7 @@ def host():
 @pytest.fixture
 def parker(host, monkeypatch):
     monkeypatch.setattr(sampler, "LOOK_SECONDS", 0.01)
-    parker = AutoParker(host, lambda: 0.01)
+    parker = AutoParker(host, lambda: 0.01, Workers())
     parker.start()
     yield parker
     host.release.set()
@@ -197,7 +198,7 @@ def test_after_upkeep_a_vm_parks_again_and_keeps_its_idle_time(host, parker, idl
 
 
 def test_after_upkeep_the_parker_does_not_wait_for_its_interval(host):
-    parker = AutoParker(host, lambda: 86400)
+    parker = AutoParker(host, lambda: 86400, Workers())
     parker.start()
     host.parked, host.vms = {"vm1"}, {"vm1": VmSettings(idle_after_seconds=86400)}
     listings, running = [], host.running

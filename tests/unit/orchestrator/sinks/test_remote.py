@@ -44,7 +44,7 @@ def test_a_slow_request_holds_up_no_other_and_a_lost_link_ends_it():
 
 
 class FakeLink:
-    def __init__(self, server, _log_in, handlers, _pulse):
+    def __init__(self, server, _log_in, handlers, _pulse, _workers):
         self.handlers, self.connection, self.failure, self.tried = handlers, True, "", threading.Event()
         self.tried.set()
 
@@ -58,7 +58,7 @@ def no_ssh(monkeypatch):
 
 
 def test_a_sink_server_can_read_only_the_file_that_it_is_being_sent():
-    site, outcomes = remote.RemoteSite("sink1", None, None, None), []
+    site, outcomes = remote.RemoteSite("sink1", None, None, None, None), []
 
     def take(request):
         for errand, source in ((request.errand, "offered"), (request.errand, "other"), ("guessed", "offered")):
@@ -76,14 +76,14 @@ def test_a_sink_server_can_read_only_the_file_that_it_is_being_sent():
 
 def test_a_sink_server_is_heard_only_about_its_own_copies():
     heard = []
-    site = remote.RemoteSite("sink1", None, lambda: messages.Claim((), ("own",)), heard.append)
+    site = remote.RemoteSite("sink1", None, lambda: messages.Claim((), ("own",)), heard.append, None)
     for token in ("another", "own", "own"):
         site.link.handlers[tracer.Notice](tracer.Notice(token, "wake", "x" * 10_000))
     assert [(notice.token, len(notice.reason)) for notice in heard] == [("own", 500)]
 
 
 def test_servers_are_tried_by_free_memory_and_the_host_comes_last():
-    sites = placing.Sites(SimpleNamespace(server=""), None, list, None)
+    sites = placing.Sites(SimpleNamespace(server=""), None, list, None, None)
     free = {"small": (1 << 30, 1), "large": (8 << 30, 1), "full": (9 << 30, 0), "starved": (1 << 20, 1)}
     for server, (free_bytes, places) in free.items():
         sites.of(SimpleNamespace(sink_server=server)).standing = messages.Standing(free_bytes, places, "", (), ())

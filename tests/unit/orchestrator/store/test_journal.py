@@ -1,19 +1,22 @@
 """The journal: what it keeps, what it does with damage, and its first format."""
 
+import json
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from seamless.config.file import Config
 from seamless.hypervisor.machine import Hardware
+from seamless.linux import procfs
 from seamless.network.plan import Plan
 from seamless.orchestrator.store import journal as journal_module
 from seamless.orchestrator.store.journal import JOURNAL_FORMAT, Journal
-from seamless.orchestrator.store.records import CopyGroup, History, ParkRecord
-from seamless.protocol.api import Event, GatewayStatus, WakeReport
-from seamless.protocol.errors import Refused
+from seamless.orchestrator.store.records import CopyGroup, History, ParkRecord, StoredEvent
+from seamless.protocol.api import GatewayStatus, WakeReport
+from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.inventory import Firewall, Interface, Route
 from seamless.protocol.nic import Nic
 from seamless.sink.container import Sink
@@ -47,7 +50,11 @@ RECORD = ParkRecord(
 )
 POLICY = {"idle_after": "20s", "copies": "on"}
 HISTORY = History(3, WakeReport("a request", 0.25, "request", 1700000000.0, {"resume": 0.125}), GATEWAYS, {"sink": 0.5})
-EVENTS = [Event(1700000000.0, "web", "woke", "a request"), Event(1700000101.0, "web", "parked", "it was idle")]
+UUID = RECORD.hardware.uuid
+EVENTS = [
+    StoredEvent(1700000000.0, "web", "woke", "a request", UUID),
+    StoredEvent(1700000101.0, "web", "parked", "it was idle", UUID),
+]
 
 
 @pytest.fixture
@@ -58,10 +65,22 @@ def path(tmp_path):
 def fill(path):
     with closing(Journal(path)) as journal:
         journal.store_park("web", RECORD)
-        journal.store_policy("web", POLICY)
-        journal.store_history("web", HISTORY)
+        journal.store_policy(UUID, "web", POLICY)
+        journal.store_history(UUID, "web", HISTORY)
         for event in EVENTS:
             journal.add_event(event)
+
+
+def opened(path, **names):
+    journal = Journal(path)
+    journal.note_names({UUID: "web", **names})
+    return closing(journal)
+
+
+def as_the_first_release_reads(path, table):
+    with closing(sqlite3.connect(path)) as database:
+        assert database.execute("PRAGMA user_version").fetchone() == (1,)
+        return {vm: json.loads(value) for vm, value in database.execute(f"SELECT vm, value FROM {table}")}
 
 
 def execute(path, script):
@@ -72,21 +91,75 @@ def execute(path, script):
 @pytest.mark.parametrize("write", [fill, lambda path: execute(path, FORMAT_1.read_text())], ids=["today's", "format 1"])
 def test_a_journal_opens_whole(path, write):
     write(path)
-    with closing(Journal(path)) as journal:
-        assert journal.damage == ""
-        assert journal.parks_at_start == {"web": RECORD}
-        assert (journal.policies, journal.histories) == ({"web": POLICY}, {"web": HISTORY})
-        assert journal.events_after(0) == list(enumerate(EVENTS, 1))
-        assert Config().for_vm("web", journal.policies["web"]).idle_after_seconds == 20
+    for name in ("web", "renamed"):
+        with opened(path, **{UUID: name}) as journal:
+            assert (journal.damage, journal.parks_at_start) == ("", {"web": RECORD})
+            assert (journal.policy(UUID), journal.history(UUID)) == (POLICY, HISTORY)
+            assert journal.events_after(0) == list(enumerate(EVENTS, 1))
+            assert Config().for_vm("web", journal.policy(UUID)).idle_after_seconds == 20
 
 
 def test_an_ended_park_and_an_empty_policy_are_forgotten(path):
     fill(path)
-    with closing(Journal(path)) as journal:
+    with opened(path) as journal:
         journal.store_park("web", None)
-        journal.store_policy("web", {})
-    with closing(Journal(path)) as journal:
-        assert journal.parks_at_start == journal.policies == {}
+        journal.store_policy(UUID, "web", {})
+    with opened(path) as journal:
+        assert journal.parks_at_start == journal.policy(UUID) == {}
+
+
+def test_a_rollback_finds_only_what_it_can_read_and_its_changes_are_kept(path):
+    with opened(path) as journal:
+        journal.store_policy(UUID, "web", {**POLICY, "deepen_after": "1d", "strategy": "squeeze"})
+    assert as_the_first_release_reads(path, "policies") == {"web": POLICY}
+    execute(path, """REPLACE INTO policies VALUES ('web', '{"strategy": "ram"}'), ('db', '{"copies": "off"}')""")
+    with opened(path, other="db") as journal:
+        assert journal.policy(UUID) == {"deepen_after": "1d", "strategy": "ram"}
+        assert journal.policy("other") == {"copies": "off"}
+
+
+def test_two_vms_can_trade_names(path):
+    fill(path)
+    with opened(path) as journal:
+        journal.store_policy("other", "db", {"copies": "off"})
+        journal.note_names({UUID: "db", "other": "web"})
+    assert as_the_first_release_reads(path, "policies") == {"db": POLICY, "web": {"copies": "off"}}
+
+
+def test_a_policy_that_cannot_be_written_changes_nothing_and_a_rename_is_written_later(path):
+    fill(path)
+    with opened(path) as journal:
+        journal._database.execute("PRAGMA query_only = 1")
+        journal.note_names({UUID: "shop"})
+        with pytest.raises(SeamlessError, match="check the room"):
+            journal.store_policy(UUID, "shop", {})
+        assert journal.policy(UUID) == POLICY
+        journal._database.execute("PRAGMA query_only = 0")
+        journal.store_policy("new", "web", {"copies": "off"})
+    assert as_the_first_release_reads(path, "policies") == {"shop": POLICY, "web": {"copies": "off"}}
+
+
+@pytest.mark.parametrize("table", ["parks", "policies", "histories", "vms", "events"])
+@pytest.mark.parametrize("value", ["'{'", "'[1]'", "CAST(x'ff00' AS TEXT)", "x'ff'"])
+def test_a_bad_row_costs_only_itself(path, table, value):
+    fill(path)
+    execute(path, f"INSERT INTO {table} VALUES ({99 if table == 'events' else repr('db')}, {value})")
+    with opened(path) as journal:
+        assert (journal.damage, journal.parks_at_start) == ("", {"web": RECORD})
+        assert (journal.policy(UUID), journal.history(UUID)) == (POLICY, HISTORY)
+        assert journal.events_after(0) == list(enumerate(EVENTS, 1))
+        assert [journal.may_have_lost_park(name) for name in ("web", "db")] == [False, table == "parks"]
+    assert list(as_the_first_release_reads(path, "parks")) == ["web"]
+
+
+def test_no_process_or_cgroup_of_an_earlier_boot_is_remembered(path):
+    with opened(path) as journal:
+        journal.store_park("old", replace(RECORD, boot_id="earlier"))
+        journal.store_park("new", current := replace(RECORD, boot_id=procfs.boot_id()))
+    with opened(path) as journal:
+        old = journal.parks_at_start["old"]
+        assert (old.hardware.pid, old.cap, old.sink, old.steps) == (0, None, None, RECORD.steps)
+        assert journal.parks_at_start["new"] == current
 
 
 def test_only_the_latest_events_are_kept(path, monkeypatch):
@@ -99,8 +172,6 @@ def test_only_the_latest_events_are_kept(path, monkeypatch):
 DAMAGE = {
     "overwritten": lambda path: path.write_bytes(b"not a database" * 999),
     "cut short": lambda path: path.write_bytes(path.read_bytes()[:5000]),
-    "not JSON": lambda path: execute(path, "UPDATE parks SET value = '{'"),
-    "not a record": lambda path: execute(path, "UPDATE parks SET value = '{}'"),
     "a table lost": lambda path: execute(path, "DROP TABLE policies"),
 }
 

@@ -1,4 +1,4 @@
-"""The host's services, which all its VMs share."""
+"""What a cycle uses of the host, and whom it tells about itself."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from seamless.orchestrator.sinks.placing import Sites
 from seamless.orchestrator.store.events import Events
 from seamless.orchestrator.store.journal import Journal
 from seamless.protocol.api import WakeReport
-from seamless.sink.host import SinkHost
+from seamless.service.workers import Workers
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,14 @@ class Host:
     settings: DaemonSettings
     journal: Journal
     events: Events
-    sink_host: SinkHost
     sites: Sites
     admission: Admission
+    workers: Workers
+    on_change: Callable[[], None]  # The hypervisor's state of a VM may have changed.
     on_parked: Callable[[str, dict[str, float], int], None]  # the VM, the phases and the bytes freed
-    on_woke: Callable[[str, WakeReport, float], None]  # and for how many seconds it was parked
+    on_woke: Callable[
+        [str, WakeReport, float, int], None
+    ]  # the seconds that it was parked, and the bytes that it needs
     on_failure: Callable[[str, str], None]  # the VM, and "park" or "wake"
 
     def diversions(self, hardware: Hardware) -> list[Diversion]:

@@ -1,0 +1,100 @@
+"""The parts of one park of one VM, put together. Each keeps its own state, and a step gets only those that it names."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from seamless.config.settings import VmSettings
+from seamless.hypervisor.machine import Hardware, Machine
+from seamless.orchestrator.cycle.host import Host
+from seamless.orchestrator.cycle.state import Course, State
+from seamless.orchestrator.cycle.steps.step import Step
+from seamless.orchestrator.cycle.strategies import RAM, STRATEGIES
+from seamless.orchestrator.cycle.traffic import Traffic
+from seamless.orchestrator.cycle.triggers import Triggers, TurnedRound
+from seamless.orchestrator.guest.agent import AgentGuest
+from seamless.orchestrator.guest.agent_link import AgentLink
+from seamless.orchestrator.guest.guest import Guest
+from seamless.orchestrator.sinks.copies import Copies
+from seamless.orchestrator.sinks.vm_sink import VmSink
+from seamless.orchestrator.store.park_log import ParkLog
+from seamless.orchestrator.store.records import ParkRecord
+from seamless.protocol.errors import SeamlessError
+from seamless.swap_suspend.working_set import WorkingSet
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Vm:
+    """What stays from one park to the next."""
+
+    uuid: str
+    name: str
+    machine: Machine
+    agent: AgentLink
+    working_set: WorkingSet
+
+    def guest(self, hardware: Hardware) -> Guest:
+        """The one place that decides what kind of guest it is."""
+        return AgentGuest(hardware, self.agent)
+
+
+class Cycle:
+    def __init__(self, host: Host, vm: Vm, settings: VmSettings, record: ParkRecord, reason: str) -> None:
+        self.host, self.vm, self.settings, self.reason = host, vm, settings, reason
+        self.machine, self.working_set, self.guest = vm.machine, vm.working_set, vm.guest(record.hardware)
+        self.strategy = STRATEGIES.get(record.strategy, RAM)  # A later release's park is only ever woken.
+        self.course = Course(vm.name, State.PARKED if record.state == State.PARKED else State.PARKING)
+        self.triggers = Triggers()
+        self.log = ParkLog(host.journal, host.events, vm.name, record)
+        self.traffic = Traffic(vm.name, host.diversions(record.hardware), record.plan, settings, self.triggers)
+        self.sink = VmSink(host.sites, self.log)
+        self.copies = Copies(self.log, self.sink, self.traffic.gate, self.guest, settings)
+        for nic in self.traffic.nics:
+            nic.has_tap = lambda: self.guest.hardware.is_alive()
+
+    def step(self, kind: type[Step]) -> Step:
+        return kind(**{need.name: getattr(self, need.name) for need in dataclasses.fields(kind)})
+
+    def proceed(self) -> None:
+        """Called between the small pieces of a park. Raises `TurnedRound` if the VM is wanted."""
+        if not self.triggers.first and not self.log.record.groups:  # Frozen originals should not have to wait.
+            self.host.admission.yield_to_wakes(lambda: self.triggers.first is not None)
+        if self.triggers.first:
+            raise TurnedRound
+
+    @property
+    def client_waits(self) -> bool:
+        trigger = self.triggers.first
+        return self.course.slept and trigger is not None and trigger.kind in ("traffic", "copy")
+
+    def resident_bytes(self) -> tuple[int, int]:
+        """Of the VM's cgroup, and of its sink."""
+        cap = self.log.record.cap
+        return cap.charged_bytes() if cap else 0, self.sink.resident_bytes()
+
+    def remember(self, **changes: Any) -> None:
+        """In the VM's history."""
+        vm, journal = self.vm, self.host.journal
+        history = dataclasses.replace(journal.history(vm.uuid), gateways=self.log.record.gateways, **changes)
+        journal.store_history(vm.uuid, vm.name, history)
+
+    def note_failure(self, message: str) -> None:
+        self.log.event("wake_failed", message)
+        self.host.on_failure(self.vm.name, "wake")
+
+    @contextlib.contextmanager
+    def surviving(self, doing: str, report: bool = True) -> Iterator[None]:
+        """Whatever goes wrong with one part of a wake, the others must still happen."""
+        try:
+            yield
+        except Exception as error:
+            _log.warning(
+                "%s: %s", doing, error, exc_info=not isinstance(error, SeamlessError), extra={"vm": self.vm.name}
+            )
+            if report:
+                self.note_failure(f"{doing}: {error}")

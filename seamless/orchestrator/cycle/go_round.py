@@ -1,0 +1,109 @@
+"""The one thread that takes a VM round a whole cycle, so that its steps never race."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+
+from seamless.orchestrator.cycle import parked_monitor
+from seamless.orchestrator.cycle.cycle import Cycle
+from seamless.orchestrator.cycle.resume import NotRestored
+from seamless.orchestrator.cycle.state import Transition
+from seamless.orchestrator.cycle.tidy_up import tidy_up
+from seamless.orchestrator.cycle.triggers import Trigger, TurnedRound
+from seamless.orchestrator.cycle.wake import Woken, wake
+from seamless.protocol.api import WakeReport
+from seamless.protocol.errors import SeamlessError, UnknownVm
+
+log = logging.getLogger(__name__)
+_RETRY_SECONDS = 0.5
+_LOOK_SECONDS = 30  # for a change whose event was lost
+
+
+def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
+    """`begin` parks the VM, or takes over its park. This returns only once the VM serves or is gone."""
+    try:
+        begin(cycle)
+        cycle.host.on_change()
+        parked_monitor.watch(cycle)
+    except Exception as error:
+        with cycle.surviving("noting why the park ended"):
+            _note_ending(cycle, error)
+    trigger = cycle.triggers.first or Trigger("failure", "unknown")
+    cycle.course.move(Transition.WAKE)
+    needed_bytes = cycle.log.record.awake_bytes if cycle.course.slept and cycle.strategy.frees_memory else 0
+    woken = _wake_for_good(cycle, 0 if trigger.kind == "outside" else needed_bytes)
+    report = WakeReport(trigger.cause, time.monotonic() - trigger.at, trigger.kind, time.time(), woken.phases)
+    came_back = cycle.course.slept and cycle.guest.hardware.is_alive()
+    if came_back:
+        cycle.remember(wakes=cycle.host.journal.history(cycle.vm.uuid).wakes + 1, last_wake=report)
+    cycle.host.on_change()
+    cycle.course.move(Transition.SERVE)
+    with cycle.surviving("reporting the wake"):
+        if came_back:
+            cycle.log.event("woke", f"{report.cause}; it took {report.seconds * 1000:.0f} ms")
+            cycle.host.on_woke(
+                cycle.vm.name, report, report.at - (cycle.log.record.parked_at or report.at), needed_bytes
+            )
+        elif cycle.course.slept:
+            cycle.log.event("stopped", f"it was stopped while it was parked ({report.cause})")
+        if dropped := cycle.traffic.gate.dropped_frames:
+            cycle.log.event("hold_full", f"{dropped} frames did not fit in the hold")
+    with cycle.surviving("tidying up"):
+        tidy_up(cycle, woken.port)
+    with contextlib.suppress(SeamlessError):
+        cycle.log.close()
+
+
+def _note_ending(cycle: Cycle, error: Exception) -> None:
+    if not isinstance(error, (SeamlessError, TurnedRound)):
+        log.exception("unexpected failure", extra={"vm": cycle.vm.name})
+    if isinstance(error, TurnedRound) and (trigger := cycle.triggers.first):
+        demoted = [
+            f"; {each.name} has no copy because {each.reason}"
+            for each in cycle.log.record.gateways
+            if each.mode == "guard" and any(each.pids == group.pids for group in cycle.copies.begun)
+        ]
+        kind, cycle.course.undone = "turned_round", f"turned round by {trigger.cause}{''.join(demoted)}"
+    else:
+        kind, cycle.course.undone = "park_failed", f"undone: {error}"
+        cycle.triggers.wake_for("failure", str(error))
+        cycle.host.on_failure(cycle.vm.name, "park")
+    if not cycle.course.slept:
+        cycle.log.event(kind, f"the park was {cycle.course.undone}")
+
+
+def _wake_for_good(cycle: Cycle, needed_bytes: int) -> Woken:
+    while True:
+        try:
+            with cycle.host.admission.waking(cycle.vm.name, needed_bytes):
+                cycle.log.note(state="waking")
+                return wake(cycle)
+        except NotRestored as error:
+            _fail(cycle, str(error))
+            _await_operator(cycle, error.state)
+        except Exception as error:
+            _fail(cycle, f"{error}; the daemon keeps trying")
+            time.sleep(_RETRY_SECONDS)
+
+
+def _fail(cycle: Cycle, problem: str) -> None:
+    if not cycle.course.failures or problem != cycle.course.problem:
+        with cycle.surviving("reporting a failure", report=False):
+            cycle.note_failure(f"it did not come back: {problem}")
+    cycle.triggers.requested = False
+    cycle.course.move(Transition.FAIL, problem)
+
+
+def _await_operator(cycle: Cycle, state: str) -> None:
+    """Until somebody asks for another try, or starts or removes the VM."""
+    while not cycle.triggers.requested:
+        cycle.triggers.attention.wait(_LOOK_SECONDS)
+        cycle.triggers.attention.clear()
+        try:
+            if cycle.machine.state() != state:
+                return
+        except UnknownVm:
+            return
+        except SeamlessError as error:
+            log.debug("cannot look at it: %s", error, extra={"vm": cycle.vm.name})

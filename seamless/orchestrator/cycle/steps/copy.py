@@ -1,0 +1,46 @@
+"""Give the gateways their copies, one group at a time, so that no connection is held longer for the others.
+
+The wake itself brings them home.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from seamless.orchestrator.cycle.steps.cap import PushOut
+from seamless.orchestrator.cycle.steps.step import Step
+from seamless.orchestrator.guest.guest import Capability, Guest
+from seamless.orchestrator.sinks.copies import Copies
+from seamless.orchestrator.sinks.vm_sink import VmSink
+from seamless.orchestrator.store.park_log import ParkLog
+from seamless.protocol.errors import SeamlessError
+from seamless.protocol.guest import ABANDONED_SECONDS
+
+# The guest's clock runs while its gateways are frozen, and their watchdogs with it.
+_MOST_COPYING_SECONDS = ABANDONED_SECONDS / 2
+
+
+@dataclass(frozen=True)
+class Copy(Step):
+    name = "copy"
+    doing = "Checkpointing the gateways and restoring them in the sink"
+    needs = Capability.COPIES
+    copies: Copies
+    sink: VmSink
+    guest: Guest
+    log: ParkLog
+    proceed: Callable[[], None]
+
+    def do(self) -> None:
+        choice, sink = self.copies.choose(self.guest.inventory()), self.log.record.sink
+        if (trouble := self.sink.trouble()) or not sink:
+            raise SeamlessError(trouble)
+        if choice.groups and PushOut.name in self.log.record.steps:  # CRIU is in swap, and would be slow to start.
+            self.guest.warm_up()
+        deadline = time.monotonic() + _MOST_COPYING_SECONDS
+        for group in choice.groups:
+            self.proceed()
+            if time.monotonic() > deadline:
+                self.log.note_guarded(group, "copying it too would keep the other gateways frozen for too long")
+            else:
+                self.copies.copy_out(sink, group, choice.inward_networks)

@@ -1,0 +1,24 @@
+"""From here on, any use of a port or connection that has no copy wakes the VM."""
+
+from dataclasses import dataclass
+
+from seamless.config.settings import VmSettings
+from seamless.network.plan import Rules
+from seamless.orchestrator.cycle.steps.step import Step
+from seamless.orchestrator.cycle.traffic import Traffic
+from seamless.orchestrator.guest.guest import Guest
+from seamless.orchestrator.store.park_log import ParkLog
+
+
+@dataclass(frozen=True)
+class Guard(Step):
+    name = "guard"
+    doing = "Guarding the other ports and connections"
+    traffic: Traffic
+    guest: Guest
+    settings: VmSettings
+    log: ParkLog
+
+    def do(self) -> None:
+        self.traffic.gate.expect(Rules(self.log.record.plan, self.settings.ignore_sources), ())
+        self.guest.probe_peers()

@@ -1,0 +1,39 @@
+"""Stop the VM, unless something has happened in it at the last moment. The wake itself resumes it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from seamless.hypervisor.machine import Machine
+from seamless.orchestrator.cycle.steps.step import Step
+from seamless.orchestrator.cycle.traffic import Traffic
+from seamless.orchestrator.cycle.triggers import Triggers
+from seamless.orchestrator.guest.guest import Guest
+from seamless.orchestrator.store.park_log import ParkLog
+
+
+@dataclass(frozen=True)
+class Pause(Step):
+    name = "pause"
+    doing = "Pausing the VM"
+    machine: Machine
+    guest: Guest
+    traffic: Traffic
+    triggers: Triggers
+    log: ParkLog
+    proceed: Callable[[], None]
+
+    def do(self) -> None:
+        # From here on nothing reaches the guest, so what it confirms stays true.
+        self.traffic.gate.sleep()
+        if activity := self.guest.last_activity():
+            self.triggers.wake_for("traffic", activity)
+        self.proceed()
+        if not self.log.record.parked_at:  # After a brief run, the same park goes on.
+            self.log.update(parked_at=time.time())
+            self.machine.mark(parked=True)
+        self.machine.pause()
+
+    def undo(self) -> None:
+        if self.guest.hardware.is_alive():
+            self.machine.mark(parked=False)

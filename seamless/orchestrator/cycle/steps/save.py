@@ -1,0 +1,20 @@
+"""Write the paused VM to disk, which ends its QEMU. The wake itself restores it."""
+
+from dataclasses import dataclass
+
+from seamless.hypervisor.machine import Machine
+from seamless.orchestrator.cycle.steps.step import Step
+from seamless.orchestrator.cycle.traffic import Traffic
+
+
+@dataclass(frozen=True)
+class Save(Step):
+    name = "save"
+    doing = "Saving the VM to disk"
+    machine: Machine
+    traffic: Traffic
+
+    def do(self) -> None:
+        for nic in self.traffic.nics:
+            nic.outlive_tap()
+        self.machine.save()

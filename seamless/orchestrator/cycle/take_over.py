@@ -1,0 +1,78 @@
+"""Take over a park that an earlier daemon began, from its record or from what is really there."""
+
+import contextlib
+import socket
+
+from seamless.hypervisor.machine import Hardware, Machine
+from seamless.network.diversion import TAP_PREFIXES
+from seamless.network.plan import Plan, flow_of
+from seamless.orchestrator.cycle.cycle import Cycle, Vm
+from seamless.orchestrator.cycle.host import Host
+from seamless.orchestrator.cycle.state import State
+from seamless.orchestrator.cycle.steps.cap import PushOut
+from seamless.orchestrator.cycle.steps.divert import Divert
+from seamless.orchestrator.cycle.steps.guest import AskGuest
+from seamless.orchestrator.cycle.steps.pause import Pause
+from seamless.orchestrator.cycle.steps.save import Save
+from seamless.orchestrator.cycle.strategies import STRATEGIES
+from seamless.orchestrator.cycle.triggers import TurnedRound
+from seamless.orchestrator.store.records import ParkRecord
+from seamless.protocol.errors import SeamlessError
+from seamless.protocol.inventory import Firewall
+
+_UNRECORDED = "parked without a record"
+
+
+def take_over(cycle: Cycle) -> None:
+    """A VM that was parked stays so. One that was on its way, in either direction, is woken."""
+    record, gate = cycle.log.record, cycle.traffic.gate
+    cycle.step(PushOut).undo()  # A daemon that was killed in the middle of a squeeze left the cap on.
+    gate.sleep()
+    for group in record.groups:
+        gate.hold(group.token, map(flow_of, group.sockets))
+        gate.conversations.moved.update(map(flow_of, group.sockets))  # What moved before the restart is not known.
+    if Divert.name in record.steps:
+        cycle.traffic.open()
+        for nic in cycle.traffic.nics if Save.name not in record.steps else ():
+            nic.divert()
+        try:
+            if record.sink:
+                cycle.sink.wire(record.sink, record.interfaces)
+            cycle.traffic.connect_sink(cycle.sink.wires)
+        except SeamlessError as error:
+            cycle.triggers.wake_for("failure", str(error))
+    if record.state != State.PARKED:
+        restart = f"the daemon was restarted while the VM was {record.state}"
+        cycle.triggers.wake_for(
+            "failure", "finding it parked with no record" if record.state == _UNRECORDED else restart
+        )
+        raise TurnedRound
+    if record.strategy not in STRATEGIES:
+        raise SeamlessError(f"this release does not know its strategy, {record.strategy}")
+    for group in record.groups:
+        gate.hand_over(group.token)
+
+
+def unjournalled_park(host: Host, vm: Vm) -> ParkRecord | None:
+    """A record that undoes a park whose own record was lost. Its gate's taps give it away."""
+    devices, machine = {name for _, name in socket.if_nameindex() if name.startswith(TAP_PREFIXES)}, vm.machine
+    with contextlib.suppress(SeamlessError):
+        if host.journal.may_have_lost_park(vm.name) and machine.state() == "saved" and machine.is_marked():
+            machine.restore_paused()
+        if devices and machine.state() in ("running", "paused"):
+            hardware = machine.hardware()
+            if any(diversion.outer_name in devices for diversion in host.diversions(hardware)):
+                return _unrecorded(hardware, (AskGuest.name, Divert.name, Pause.name))
+        return stray_park(machine)
+    return None
+
+
+def stray_park(machine: Machine) -> ParkRecord | None:
+    """The same for a VM that was saved, migrated or snapshotted while it was parked, and has come back like that."""
+    if machine.state() in ("running", "paused") and machine.is_marked() and not machine.busy_with():
+        return _unrecorded(machine.hardware(), (AskGuest.name, Pause.name))
+    return None
+
+
+def _unrecorded(hardware: Hardware, steps: tuple[str, ...]) -> ParkRecord:
+    return ParkRecord("lost", "ram", hardware, Plan((), (), (), Firewall()), _UNRECORDED, steps)

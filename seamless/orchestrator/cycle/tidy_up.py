@@ -1,0 +1,59 @@
+"""Once the VM serves: learn what its wake touched, and undo each step that the park began, the last one first."""
+
+import itertools
+import time
+
+from seamless.orchestrator.cycle.cycle import Cycle
+from seamless.orchestrator.cycle.steps.step import Step
+from seamless.orchestrator.cycle.strategies import STEPS
+from seamless.orchestrator.cycle.wake import end_turn
+from seamless.service import faults
+
+_SLOW_REPLY_SECONDS, _LEARNING_SECONDS = 1.0, 0.5
+_UNDO_ATTEMPTS = 5
+
+
+def tidy_up(cycle: Cycle, wanted_port: int) -> None:
+    served_at, admission, pid = time.monotonic(), cycle.host.admission, cycle.guest.hardware.pid
+    if cycle.client_waits:
+        with admission.hurrying():
+            cycle.traffic.gate.replied.wait(_SLOW_REPLY_SECONDS)
+    end_turn(cycle)  # Also one that a killed daemon took.
+    # A wake that no client was waiting for says nothing about what a client needs. Other VMs' clients go first, and by
+    # then the guest has touched much else.
+    learning = cycle.client_waits and cycle.strategy.in_swap and not admission.is_waking()
+    admission.yield_to_wakes()
+    if learning:
+        with cycle.surviving("learning its pages"):
+            cycle.working_set.remember_wake(pid, wanted_port)
+    begun = [STEPS[name] for name in cycle.log.record.steps if name in STEPS]
+    while any(step.vital for step in begun):
+        _undo(cycle, begun.pop())
+    if learning:  # The network is the VM's own again, and nothing else has disturbed its memory.
+        with cycle.surviving("learning its pages"):
+            time.sleep(max(0, served_at + _LEARNING_SECONDS - time.monotonic()))
+            cycle.working_set.remember_aftermath(pid)
+    while begun:
+        _undo(cycle, begun.pop())
+    with cycle.surviving("closing the gate"):
+        cycle.traffic.close()
+
+
+def _undo(cycle: Cycle, step: type[Step]) -> None:
+    """A vital step is tried for as long as there is a VM. What any other leaves behind is swept up later."""
+    cycle.course.doing = doing = f"undoing the step {step.name}"
+    for attempt in itertools.count(1):
+        with cycle.surviving(doing, report=attempt == _UNDO_ATTEMPTS):
+            try:
+                faults.point(f"undo.{step.name}")
+                cycle.step(step).undo()
+                break
+            except Exception as error:
+                if step.vital and attempt >= _UNDO_ATTEMPTS:
+                    cycle.course.report(f"{doing} fails: {error}; the daemon keeps trying")
+                raise
+        if attempt >= _UNDO_ATTEMPTS and not (step.vital and cycle.guest.hardware.is_alive()):
+            break
+        time.sleep(min(attempt / 4, 3))
+    cycle.course.report("")
+    cycle.log.note(steps=tuple(name for name in cycle.log.record.steps if name != step.name))

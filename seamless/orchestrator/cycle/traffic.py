@@ -1,0 +1,61 @@
+"""A VM's NICs, its gate, and the thread that carries frames between them and the sink."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+
+from seamless.config.settings import VmSettings
+from seamless.network.diversion import Diversion
+from seamless.network.frames import Packet
+from seamless.network.gate import Gate
+from seamless.network.plan import Plan, Rules
+from seamless.network.probes import answer_probe
+from seamless.network.pump import Pump
+from seamless.network.wires import Wire
+from seamless.orchestrator.cycle.triggers import Triggers
+
+
+class Traffic:
+    def __init__(
+        self, vm_name: str, nics: list[Diversion], plan: Plan, settings: VmSettings, triggers: Triggers
+    ) -> None:
+        self._vm_name, self._settings = vm_name, settings
+        self.nics = nics
+        self.gate = Gate(
+            Rules(plan, settings.ignore_sources),
+            functools.partial(triggers.wake_for, "traffic"),
+            self._answer_monitor,
+            triggers.need_upkeep,
+            settings.heartbeat_max_bytes,
+        )
+        self.pump: Pump | None = None
+
+    def _answer_monitor(self, packet: Packet) -> bytes | None:
+        probe = next((each for each in self._settings.probe_replies if each.port == packet.destination_port), None)
+        return answer_probe(packet, probe.http_status, probe.http_body) if probe else None
+
+    def open(self) -> None:
+        self.pump = self.pump or Pump(self._vm_name)
+        for nic in self.nics:
+            if nic.outer < 0:
+                nic.open()
+                self.pump.add(nic.outer, functools.partial(self.gate.from_network, nic))
+                self.pump.add(nic.inner, functools.partial(self.gate.from_vm, nic))
+
+    def connect_sink(self, wires: Mapping[str, Wire]) -> None:
+        for nic in self.nics:
+            if self.pump and (wire := wires.get(nic.nic.mac)):
+                self.gate.attach_sink(nic, wire.send)
+                self.pump.add(wire.fileno(), functools.partial(self._from_sink, nic, wire))
+
+    def _from_sink(self, nic: Diversion, wire: Wire, data: bytes) -> None:
+        if frame := wire.unwrap(data):
+            self.gate.from_sink(nic, frame)
+
+    def close(self) -> None:
+        if self.pump:
+            self.pump.close()
+            self.pump = None
+        with contextlib.ExitStack() as each_in_turn:
+            for nic in self.nics:
+                each_in_turn.callback(nic.close)

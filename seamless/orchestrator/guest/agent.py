@@ -1,0 +1,84 @@
+"""A guest that runs our agent."""
+
+import time
+
+from seamless.hypervisor.machine import Hardware
+from seamless.orchestrator.guest.agent_link import AgentLink
+from seamless.orchestrator.guest.guest import Capability, Guest
+from seamless.orchestrator.guest.vetting import vet
+from seamless.protocol import guest as messages
+from seamless.protocol.idle import GetSchedule, GetUsage, IgnoreRules, Schedule, Usage
+from seamless.protocol.inventory import Inventory
+from seamless.protocol.state import Delta, Snapshot
+
+_DISCOVER_SECONDS = 45  # The first time, this includes CRIU's self-test.
+_BRIEF_SECONDS = 10
+
+
+class AgentGuest(Guest):
+    can = Capability.COPIES | Capability.REHEARSAL
+
+    def __init__(self, hardware: Hardware, link: AgentLink) -> None:
+        self._link = link
+        self._clock_is_behind = False
+        super().__init__(hardware)
+
+    def follow(self, hardware: Hardware) -> None:
+        super().follow(hardware)
+        self._link.use(hardware.agent_channel, hardware.pid)
+
+    def check(self) -> None:
+        self._link.greet()
+
+    def inventory(self) -> Inventory:
+        vet(inventory := self._link.ask(messages.Discover(), Inventory, _DISCOVER_SECONDS))
+        return inventory
+
+    def usage(self, ignore: IgnoreRules) -> Usage:
+        return self._link.ask(GetUsage(ignore), Usage, _BRIEF_SECONDS)
+
+    def schedule(self) -> Schedule:
+        return self._link.ask(GetSchedule(), Schedule)
+
+    def memory(self) -> messages.Memory:
+        return self._link.ask(messages.GetMemory(), messages.Memory)
+
+    def before_park(self) -> None:
+        self._link.tell(messages.BeforePark())
+
+    def probe_peers(self) -> None:
+        self._link.tell(messages.ProbePeers())
+
+    def last_activity(self) -> str:
+        return self._link.ask(messages.Confirm(), messages.Confirmation).activity[:200]
+
+    def set_clock(self, timeout_seconds: float) -> None:
+        self._clock_is_behind = True
+        self._link.tell(messages.SetClock(time.time_ns()), timeout_seconds)
+        self._clock_is_behind = False
+
+    def after_wake(self, parked_seconds: float) -> None:
+        if self._clock_is_behind:  # The agent did not answer at the wake.
+            self.set_clock(_BRIEF_SECONDS)
+        self._link.tell(messages.Finish(parked_seconds), _BRIEF_SECONDS)
+
+    def warm_up(self) -> None:
+        self._link.tell(messages.WarmUp())
+
+    def checkpoint(self, request: messages.Checkpoint, timeout_seconds: float) -> Snapshot:
+        return self._link.ask(request, Snapshot, timeout_seconds)
+
+    def read(self, source: str, offset: int, length: int, timeout_seconds: float) -> bytes:
+        return self._link.ask(messages.Read(source, offset, length), messages.Chunk, timeout_seconds).data
+
+    def hand_over(self, token: str, timeout_seconds: float) -> None:
+        self._link.tell(messages.HandOver(token), timeout_seconds)
+
+    def graft(self, token: str, delta: Delta, timeout_seconds: float) -> None:
+        self._link.tell(messages.Graft(token, delta), timeout_seconds)
+
+    def prepare_rehearsal(self, token: str) -> Delta:
+        return self._link.ask(messages.PrepareRehearsal(token), Delta)
+
+    def rehearse_serving(self) -> None:
+        self._link.tell(messages.Rehearse())

@@ -1,0 +1,95 @@
+"""What the daemon can ask of a guest, whatever runs in it."""
+
+import abc
+import enum
+
+from seamless.hypervisor.machine import Hardware
+from seamless.protocol.guest import Checkpoint, Memory
+from seamless.protocol.idle import IgnoreRules, Schedule, Usage
+from seamless.protocol.inventory import Inventory
+from seamless.protocol.state import Delta, Snapshot
+
+
+class Capability(enum.Flag):
+    NONE = 0
+    COPIES = enum.auto()  # Its gateways can be checkpointed, and their state grafted back.
+    REHEARSAL = enum.auto()  # It can go through its part of a wake beforehand.
+
+
+class Guest(abc.ABC):
+    """One boot of a guest, which is not trusted. Methods raise `SeamlessError`, and none waits without a bound.
+
+    A kind of guest must provide the abstract methods. It overrides those that have a default if it knows better, and
+    those of each capability that it declares.
+    """
+
+    can = Capability.NONE
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.was_reset = False
+        self.follow(hardware)
+
+    def follow(self, hardware: Hardware) -> None:
+        """Another QEMU has taken over its saved state."""
+        self.hardware = hardware
+
+    def is_there(self) -> bool:
+        """Whether it is still the boot that was parked, with the originals of the copies."""
+        return not self.was_reset and self.hardware.is_alive()
+
+    @abc.abstractmethod
+    def inventory(self) -> Inventory:
+        """Its addresses, sockets and gateways. A guest without `COPIES` gives the reason as `copy_obstacle`."""
+
+    @abc.abstractmethod
+    def usage(self, ignore: IgnoreRules) -> Usage: ...
+
+    def check(self) -> None:  # noqa: B027
+        """Raise `Refused`, with the cure, unless it is ready for a park."""
+
+    def schedule(self) -> Schedule:
+        return Schedule(())
+
+    def memory(self) -> Memory:
+        return Memory(self.hardware.memory_bytes, 0)
+
+    def before_park(self) -> None:  # noqa: B027
+        """Run its hooks."""
+
+    def probe_peers(self) -> None:  # noqa: B027
+        """Send a frame on each connection, from which the gate learns to answer the peer's probes."""
+
+    def last_activity(self) -> str:
+        """Whatever has happened in it that should turn the park round."""
+        return ""
+
+    def set_clock(self, timeout_seconds: float) -> None:  # noqa: B027
+        """May be called while it is still paused."""
+
+    def after_wake(self, parked_seconds: float) -> None:  # noqa: B027
+        """Undo whatever is left of the park in it, and run its hooks."""
+
+    # With `COPIES`:
+
+    def warm_up(self) -> None:
+        raise NotImplementedError
+
+    def checkpoint(self, request: Checkpoint, timeout_seconds: float) -> Snapshot:
+        raise NotImplementedError
+
+    def read(self, source: str, offset: int, length: int, timeout_seconds: float) -> bytes:
+        raise NotImplementedError
+
+    def hand_over(self, token: str, timeout_seconds: float) -> None:
+        raise NotImplementedError
+
+    def graft(self, token: str, delta: Delta, timeout_seconds: float) -> None:
+        raise NotImplementedError
+
+    # With `REHEARSAL`, which also uses `graft`:
+
+    def prepare_rehearsal(self, token: str) -> Delta:
+        raise NotImplementedError
+
+    def rehearse_serving(self) -> None:
+        raise NotImplementedError

@@ -1,0 +1,58 @@
+"""What a domain's XML rules out."""
+
+import pytest
+
+from seamless.config.settings import MIB
+from seamless.hypervisor.domain_xml import read_hardware
+from seamless.protocol.nic import Nic
+
+
+def hardware(devices="", top=""):
+    return read_hardware(f"<domain><uuid>u</uuid><memory>1024</memory>{top}<devices>{devices}</devices></domain>", 7)
+
+
+def interface(kind, more=""):
+    ends = "<mac address='52:54:00:00:00:01'/><source bridge='br0'/><target dev='vnet0'/>"
+    return f"<interface type='{kind}'>{ends}{more}</interface>"
+
+
+def test_an_ordinary_domain_has_no_obstacle():
+    found = hardware(
+        interface("bridge", "<virtualport type='openvswitch'/>")
+        + interface("network", "<filterref filter='clean-traffic'/>")
+        + "<channel><source path='qemu.sock'/><target name='org.qemu.guest_agent.0'/></channel>"
+        + "<channel><source path='agent.sock'/><target name='org.seamless.agent.0'/></channel>"
+        + "<memballoon model='virtio'/><hostdev type='usb'/>"
+    )
+    ends = ("52:54:00:00:00:01", "vnet0", "br0")
+    assert found.nics == (Nic(*ends, True, False), Nic(*ends, False, True))
+    assert (found.memory_bytes, found.agent_channel, found.has_balloon) == (MIB, "agent.sock", True)
+    assert found.network_obstacle == found.memory_obstacle == ""
+
+
+@pytest.mark.parametrize(
+    ("kind", "named"),
+    [
+        ("direct", "macvtap"),
+        ("hostdev", "SR-IOV"),
+        ("user", "user-mode"),
+        ("vhostuser", "vhost-user"),
+        ("vdpa", "vdpa"),
+    ],
+)
+def test_one_nic_that_cannot_be_diverted_is_an_obstacle(kind, named):
+    assert named in hardware(interface(kind) + interface("bridge")).network_obstacle
+
+
+@pytest.mark.parametrize(
+    ("xml", "named"),
+    [
+        ({"top": "<memoryBacking><hugepages/></memoryBacking>"}, "huge pages"),
+        ({"top": "<memoryBacking><locked/></memoryBacking>"}, "locked"),
+        ({"top": "<launchSecurity type='sev'/>"}, "encrypted"),
+        ({"devices": "<hostdev type='pci'/>"}, "passed through"),
+        ({"devices": "<hostdev type='mdev'/>"}, "passed through"),
+    ],
+)
+def test_pinned_memory_is_an_obstacle(xml, named):
+    assert named in hardware(**xml).memory_obstacle
