@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import crowd, large, servers, sinks, wake
+from benchmarks import crowd, large, release, servers, sinks, wake
 from benchmarks.plot import plot
 from benchmarks.report import Report, summarise
 from seamless.lab import guests
@@ -20,6 +20,7 @@ SUITES: dict[str, Callable[[int], Report]] = {
     "large": large.measure,
     "crowd": crowd.measure,
     "sinks": sinks.measure,
+    "release": release.measure,
 }
 
 

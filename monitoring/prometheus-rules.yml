@@ -12,6 +12,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer, and is not in a parked VM"
 
+      - alert: SeamlessVmDidNotComeBack
+        expr: seamless_vm_failed == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.vm }} did not come back from its park; see `seamless why {{ $labels.vm }}`"
+
       # A counter appears with its first failure, which increase() alone would miss.
       - alert: SeamlessOperationFailed
         expr: >-

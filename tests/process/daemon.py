@@ -50,7 +50,7 @@ class Namespace:
 
     def restore_paused(self):
         for nic in self.hardware().nics:
-            network.ovs_vsctl("add-port", nic.bridge, nic.tap)
+            network.ovs_vsctl("--may-exist", "add-port", nic.bridge, nic.tap)
         self._saved.unlink()
 
     def hardware(self):

@@ -10,6 +10,7 @@ from seamless.client import Client
 from seamless.client.links import LocalLink
 from seamless.hypervisor.machine import Hardware, Listed
 from seamless.linux.waiting import wait_until
+from seamless.network import orphans
 from seamless.network.plan import Plan
 from seamless.orchestrator.api.server import ApiServer
 from seamless.orchestrator.capacity import admission
@@ -26,6 +27,7 @@ from seamless.orchestrator.store.records import ParkRecord
 from seamless.orchestrator.vms import registry
 from seamless.protocol.errors import SeamlessError, UnknownVm
 from seamless.protocol.inventory import Firewall
+from seamless.sink.tracer_link import TracerLink
 from tests.unit.fake_service import MIB, PATIENCE_SECONDS
 from tests.unit.world import PlainGuest
 
@@ -121,6 +123,9 @@ class Machine:
     def mark(self, parked):
         self._host.marked[self._name] = parked
 
+    def is_marked(self):
+        return self._host.marked.get(self._name)
+
     def _become(self, state):
         self.domain.state, self.domain.resident_bytes = state, self.memory_bytes() * (state == "running")
         self._host.most_used_bytes = max(self._host.most_used_bytes, self._host.used_bytes() * (state == "running"))
@@ -180,6 +185,7 @@ class Host:
     def start(self):
         self.daemon = daemon = Daemon(self.config, self)
         daemon.admission._available_bytes = lambda: self.total_bytes - self.used_bytes()
+        daemon.recovery.take_over()
         self._api = ApiServer(daemon.operations, self.socket, daemon.workers, fleet=daemon.fleet)
         self._api.start()
         if daemon.fleet:
@@ -271,6 +277,8 @@ def fleet_world(monkeypatch, etcd_toml=None, ssh=False):
         monkeypatch.setattr(Hardware, "is_alive", lambda _: True)
         monkeypatch.setattr(VmSink, "trouble", lambda _: "")
         monkeypatch.setattr(registry.Entry, "awake_bytes", _awake_bytes)
+        monkeypatch.setattr(orphans, "remove_all_but", lambda *_: None)
+        monkeypatch.setattr(TracerLink, "start", lambda _: None)
         monkeypatch.setattr(resume, "_PAUSE_SECONDS", 0)
         monkeypatch.setattr(publisher, "TICK_SECONDS", 0.01)
         monkeypatch.setattr(admission, "FAULTING_IN_SECONDS", 0.01)

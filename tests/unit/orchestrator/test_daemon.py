@@ -8,6 +8,8 @@ import pytest
 from seamless.cli.main import main
 from seamless.client import Refused
 from seamless.linux import systemd
+from seamless.protocol.caller import Caller
+from seamless.protocol.tracer import TRACER_PROTOCOL, About, Notice
 
 
 def test_a_failed_restore_shows_everywhere_until_it_is_mended(host, monkeypatch, capsys):
@@ -32,6 +34,16 @@ def test_a_failed_restore_shows_everywhere_until_it_is_mended(host, monkeypatch,
     assert metric("wakes_total", kind="request") is None
     host.disk_is_gone = False
     assert (run("wake web")[0], host.client.status("web").problem, metric("vm_failed")) == (0, "", 0)
+
+
+def test_it_takes_nothing_over_beside_a_tracer_that_it_cannot_speak_to(host, monkeypatch):
+    host.define("web", "parked")
+    host.stop()
+    about = About(TRACER_PROTOCOL + 1, 0, (Notice("token", "running"),))
+    monkeypatch.setattr(Caller, "call", lambda *_: about)
+    with pytest.raises(Refused, match="the running tracer has copies"):
+        host.start()
+    assert host.daemon.registry.cycles() == []
 
 
 def test_no_park_begins_once_the_daemon_stops(host):

@@ -129,7 +129,7 @@ def test_one_groups_error_holds_up_no_other_and_loses_nothing(world, caplog, poi
     world.on_point = on_point
     world.lifecycle.wake("a test")
     world.assert_all_is_undone()
-    assert (errors, world.events("connections_lost")) == ([], [])
+    assert (errors, world.events("connections_lost"), world.points.count(point)) == ([], [], 4)
     caplog.clear()  # These errors are unexpected ones, and so are logged with their tracebacks.
 
 

@@ -77,11 +77,11 @@ def test_a_new_vm_inherits_nothing_with_an_old_name(host, monkeypatch):
 
 @pytest.mark.parametrize("stored", [{"deepen_after": "1d"}, {"strategy": "hibernate"}])
 def test_a_stored_setting_of_another_release_is_passed_over_and_kept(host, caplog, stored):
-    host.define("web")
+    host.define("web", "parked")
     host.daemon.host.journal.store_policy("web", "web", {"idle_after": "1h", **stored})
     host.stop()
     host.start()
-    assert (host.client.park("web").strategy, host.client.wake("web").idle_after_seconds) == ("swap", 3600)
+    assert (host.client.wake("web").idle_after_seconds, host.client.park("web").strategy) == (3600, "swap")
     assert f"a stored setting is passed over: {min(stored)}" in caplog.text
     assert host.client.policy("web", {"idle_after": None}).overrides == stored
     assert host.client.policy("web", dict.fromkeys(stored)).overrides == {}
