@@ -64,10 +64,6 @@ def queued_bytes(descriptor: int, request: int = termios.FIONREAD) -> int:
     return int(struct.unpack("i", fcntl.ioctl(descriptor, request, bytes(4)))[0])
 
 
-def is_established(link: socket.socket) -> bool:
-    return link.getsockopt(IPPROTO_TCP, socket.TCP_INFO, 1)[0] == TCP_ESTABLISHED
-
-
 def segment_counts(link: socket.socket) -> tuple[int, ...]:
     return _SEGMENT_COUNTS.unpack(link.getsockopt(IPPROTO_TCP, socket.TCP_INFO, _SEGMENT_COUNTS.size))
 

@@ -29,7 +29,6 @@ QUERIES = ("getsockname", "getpeername", "getsockopt", "ioctl", "fcntl")
 IDENTITY = ("getpid", "gettid", "getppid", "getuid", "geteuid", "getgid", "getegid")
 # Their effect is made again in the original.
 MEMORY = ("brk", "mmap", "munmap", "mremap", "mprotect", "madvise")
-REPLAYED = (*MEMORY, "epoll_ctl", "setsockopt", "fcntl", "rt_sigaction", "alarm", "setitimer")
 
 _SIOCGIFNAME, _SIOCGIFMTU, _SIOCGIFINDEX = 0x8910, 0x8921, 0x8933
 HARMLESS_IOCTLS = (termios.FIONREAD, termios.TIOCOUTQ, _SIOCGIFNAME, _SIOCGIFMTU, _SIOCGIFINDEX)

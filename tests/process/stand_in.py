@@ -113,6 +113,7 @@ class StandIn(DrivenVm):
 
     def destroy(self):
         os.kill(self.pid, signal.SIGKILL)
+        (self.freezer / "cgroup.freeze").write_text("0")
         self._process.wait(30)
         (self.folder / "facts.json").unlink()
         self._tell_daemon()

@@ -49,7 +49,7 @@ class FakeService:
     def names(self):
         return list(self.vms)
 
-    def owners(self, name):
+    def owners(self, name, afresh):
         return self.owned_by.get(name, ())
 
     def status(self, name):

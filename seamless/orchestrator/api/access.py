@@ -125,12 +125,12 @@ class CallerView:
         if not self._operator:
             raise Refused(f"only the host's operator may {action}; run it as root")
 
-    def sees(self, name: str) -> bool:
+    def sees(self, name: str, afresh: bool = False) -> bool:
         # An event of the host has no VM name, which an owners pattern such as "*" would match.
-        return self._operator or (name != "" and self.requester.owns(self._service.owners(name)))
+        return self._operator or (name != "" and self.requester.owns(self._service.owners(name, afresh)))
 
     def _own(self, name: str) -> str:
-        if not self.sees(name):
+        if not self.sees(name, afresh=True):
             raise UnknownVm.named(name)
         return name
 

@@ -31,10 +31,10 @@ class Operations:
     def names(self) -> list[str]:
         return [entry.vm.name for entry in self.registry.all()]
 
-    def owners(self, name: str) -> tuple[str, ...]:
+    def owners(self, name: str, afresh: bool = False) -> tuple[str, ...]:
         """User names, and group names after an `@`. Never raises."""
-        with contextlib.suppress(SeamlessError):
-            self.registry.get(name)  # Another VM may have taken the name.
+        with contextlib.suppress(SeamlessError):  # Another VM may have taken the name.
+            self.registry.current(name) if afresh else self.registry.get(name)
         entry = self.registry.holder(name)
         return (self.policies.settings(entry.vm) if entry else self.policies.applied(name, {})).owners
 

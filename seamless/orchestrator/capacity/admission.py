@@ -117,8 +117,10 @@ class Admission:
         try:
             with self.hurrying():
                 yield
-        finally:
-            promise.until = time.monotonic() + FAULTING_IN_SECONDS
+        except BaseException:
+            promise.until = 0  # The next try makes a promise of its own.
+            raise
+        promise.until = time.monotonic() + FAULTING_IN_SECONDS
 
     @contextlib.contextmanager
     def hurrying(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from seamless.orchestrator.cycle import parked_monitor
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.resume import NotRestored
-from seamless.orchestrator.cycle.state import Transition
+from seamless.orchestrator.cycle.state import State, Transition
 from seamless.orchestrator.cycle.tidy_up import tidy_up
 from seamless.orchestrator.cycle.triggers import Trigger, TurnedRound
 from seamless.orchestrator.cycle.wake import Woken, wake
@@ -34,7 +34,7 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
     needed_bytes = cycle.log.record.awake_bytes if cycle.course.slept and cycle.strategy.frees_memory else 0
     woken = _wake_for_good(cycle, 0 if trigger.kind == "outside" else needed_bytes)
     report = WakeReport(trigger.cause, time.monotonic() - trigger.at, trigger.kind, time.time(), woken.phases)
-    came_back = cycle.course.slept and cycle.guest.hardware.is_alive()
+    came_back = cycle.course.slept and not cycle.course.is_lost and cycle.guest.hardware.is_alive()
     if came_back:
         cycle.remember(wakes=cycle.host.journal.history(cycle.vm.uuid).wakes + 1, last_wake=report)
     cycle.host.on_change()
@@ -51,8 +51,8 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
             cycle.log.event("hold_full", f"{dropped} frames did not fit in the hold")
     with cycle.surviving("tidying up"):
         tidy_up(cycle, woken.port)
-    with contextlib.suppress(SeamlessError):
-        cycle.log.close()
+        with contextlib.suppress(SeamlessError):
+            cycle.log.close()
 
 
 def _note_ending(cycle: Cycle, error: Exception) -> None:
@@ -74,12 +74,18 @@ def _note_ending(cycle: Cycle, error: Exception) -> None:
 
 
 def _wake_for_good(cycle: Cycle, needed_bytes: int) -> Woken:
+    if problem := cycle.log.record.problem:  # An earlier daemon left it to the operator.
+        _fail(cycle, problem)
+        _await_operator(cycle, "saved")
     while True:
         try:
             with cycle.host.admission.waking(cycle.vm.name, needed_bytes):
-                cycle.log.note(state="waking")
+                cycle.log.note(state=State.WAKING, problem="")
                 return wake(cycle)
         except NotRestored as error:
+            if error.state == "stopped":  # Whatever runs next is a new boot.
+                cycle.course.is_lost = cycle.guest.was_reset = True
+            cycle.log.note(state=State.FAILED, problem=str(error))
             _fail(cycle, str(error))
             _await_operator(cycle, error.state)
         except Exception as error:

@@ -41,6 +41,7 @@ class Course:
         self._changed = threading.Condition()
         self.state = state
         self.slept = state is State.PARKED  # The park was completed.
+        self.is_lost = False  # Its saved state is gone.
         self.failures = 0
         self.doing = "waiting for its turn"
         self.problem = ""  # the cause, and what the daemon still tries or the user can do

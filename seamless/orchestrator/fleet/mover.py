@@ -47,7 +47,7 @@ class Mover:
 
     def _move(self, lifecycle: Lifecycle, reason: str, report: Callable[[str], None]) -> str:
         self._check(lifecycle)
-        vm, policy = lifecycle.vm, self._policies.change(lifecycle.vm, {})
+        vm, policy = lifecycle.vm, self._policies.of(lifecycle.vm)
         arrival = Arrival(self._host, vm.uuid, vm.machine.memory_bytes(), policy.overrides, policy.effective)
         failures = []
         for host in self._candidates(arrival.memory_bytes):
@@ -97,7 +97,7 @@ class Mover:
 
     def _hand_over_policy(self, vm: Vm, arrival: Arrival, peer: Peer) -> None:
         """The destination has had it since before the migration, during which it may have been changed."""
-        then, now = arrival.overrides, self._policies.change(vm, {}).overrides
+        then, now = arrival.overrides, self._policies.of(vm).overrides
         try:
             if changes := {key: now.get(key) for key in {*then, *now} if then.get(key) != now.get(key)}:
                 peer.policy(vm.name, changes)

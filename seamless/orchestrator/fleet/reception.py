@@ -47,7 +47,7 @@ class Reception:
             self._check_name(name, arrival)
             entry = self._registry.expect(arrival.uuid, name)
             vm, overrides = entry.vm, self._overrides(name, arrival)
-            earlier = self._policies.change(vm, {}).overrides
+            earlier = self._policies.of(vm).overrides
             with (
                 self._admission.reserving(arrival.memory_bytes) as reservation,
                 entry.lifecycle.keep_awake(f"its migration from {arrival.source}"),
@@ -78,7 +78,7 @@ class Reception:
             if self._membership.draining:
                 raise Refused("it is being drained")
             if name in self._expected:
-                raise self._namesake(name, "is on its way here")
+                raise self._namesake(name, "name is on its way here")
             self._expected.add(name)
         try:
             yield Landing(self._settings.migration_uri, self._settings.migration_address)
@@ -91,11 +91,13 @@ class Reception:
         with contextlib.suppress(UnknownVm):
             here = self._registry.current(name)
             if here.lifecycle.cycle or here.listed_state != "stopped" or here.vm.uuid != arrival.uuid:
-                raise self._namesake(name, "is here already")
+                raise self._namesake(name, "name is here already")
+        if (twin := self._registry.known(arrival.uuid)) and twin.vm.name != name and twin.is_present:
+            raise self._namesake(name, "UUID is here already")
 
     def _namesake(self, name: str, whereabouts: str) -> Refused:
         """The refusal ends in an event of the VM, whose owner must not learn of somebody else's."""
-        self._events.add("", "arrival_refused", f"{name} cannot come: a VM of that name {whereabouts}")
+        self._events.add("", "arrival_refused", f"{name} cannot come: a VM of that {whereabouts}")
         return Refused("it declines this VM; its own `seamless events` say why")
 
     def _overrides(self, name: str, arrival: Arrival) -> dict[str, str]:
@@ -106,7 +108,9 @@ class Reception:
             for key, value in arrival.effective.items()
             if here.get(key, value) != value and key not in _OF_THE_HOST
         }
-        return {**differing, **arrival.overrides}
+        overrides = {**differing, **arrival.overrides}
+        self._policies.check(name, {key: value for key, value in overrides.items() if key in here})
+        return overrides
 
     def _state(self, entry: Entry) -> str:
         try:

@@ -127,12 +127,16 @@ class Journal:
     def history(self, uuid: str) -> History:
         return vm.history if (vm := self._vms.get(uuid)) else History()
 
-    def note_names(self, names: Mapping[str, str]) -> None:
+    def note_names(self, names: Mapping[str, str], are_all: bool = False) -> None:
         """Follow renames, and give the first release's rows to the VMs that have their names. `names` is by UUID."""
         with self._lock, contextlib.suppress(SeamlessError):  # The next write catches up.
+            holders = {vm.name: uuid for uuid, vm in self._vms.items()} | dict.fromkeys(self._nameless, "")
             for uuid, name in names.items():
-                if self._vms.get(uuid, _Vm(name)).name != name or name in self._nameless:
+                if holders.get(name) != uuid and (name in holders or uuid in self._vms):
                     self._keep(self._with(uuid, name))
+            for name, vm in self._nameless.items() if are_all else ():
+                log.warning("no VM has this name, and no later one gets its policy %s", vm.policy, extra={"vm": name})
+                self._keep(self._with(f"gone:{name}", name))
             self._write(self._vms)
 
     def store_policy(self, uuid: str, name: str, policy: Mapping[str, str]) -> None:

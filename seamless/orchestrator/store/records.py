@@ -45,6 +45,7 @@ class ParkRecord:
     alarm_cause: str = ""
     sink_server: str = ""  # empty for this host
     cpu_weight: CpuWeight | None = None
+    problem: str = ""  # why its wake waits for the operator
     boot_id: str = ""  # of the host when the park began
 
     def as_of_now(self) -> "ParkRecord":

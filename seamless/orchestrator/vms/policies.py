@@ -30,24 +30,30 @@ class Policies:
 
     def applied(self, name: str, overrides: Mapping[str, str]) -> VmSettings:
         """An override that this release cannot read is passed over. It stays stored, for the release that wrote it."""
-        config, readable = self._config(), {}
+        readable = {}
         for key, value in overrides.items():
             try:
-                config.for_vm(name, {key: value})
+                self.check(name, {key: value})
                 readable[key] = value
             except Refused as error:
                 log.warning("a stored setting is passed over: %s", error, extra={"vm": name})
-        return config.for_vm(name, readable)
+        return self._config().for_vm(name, readable)
+
+    def check(self, name: str, overrides: Mapping[str, str]) -> None:
+        """Raises `Refused` unless this release can read them all."""
+        self._config().for_vm(name, overrides)
+
+    def of(self, vm: Vm) -> Policy:
+        return Policy(vm.name, dict(self._journal.policy(vm.uuid)), describe(self.settings(vm)))
 
     def change(self, vm: Vm, changes: Mapping[str, str | None]) -> Policy:
         """None removes an override."""
-        self._config().for_vm(vm.name, {key: value for key, value in changes.items() if value is not None})
+        self.check(vm.name, {key: value for key, value in changes.items() if value is not None})
         with self._lock:
-            merged = {**self._journal.policy(vm.uuid), **changes}
-            overrides = {key: value for key, value in merged.items() if value is not None}
             if changes:
-                self._journal.store_policy(vm.uuid, vm.name, overrides)
-            return Policy(vm.name, overrides, describe(self.settings(vm)))
+                merged = {**self._journal.policy(vm.uuid), **changes}
+                self._journal.store_policy(vm.uuid, vm.name, {k: v for k, v in merged.items() if v is not None})
+            return self.of(vm)
 
     def replace(self, vm: Vm, overrides: Mapping[str, str]) -> None:
         """For a VM that is about to come from another host, or has left for one."""

@@ -39,6 +39,10 @@ class Recovery:
                     records[entry] = record
             known = {each.outer_name for record in records.values() for each in self.host.diversions(record.hardware)}
             orphans.remove_all_but(known, self.host.settings.ovs_run_dir)
+        with contextlib.suppress(SeamlessError):  # A park is stored under its VM's name, which may have changed.
+            named = {entry.vm.name: record for entry, record in records.items()}
+            for name in {*named, *parks} if parks.keys() - named else ():
+                self.host.journal.store_park(name, named.get(name))
         for entry in records:
             entry.lifecycle.recover(self.policies.settings(entry.vm), functools.partial(records.get, entry))
         self.sink_host.tracer.start()

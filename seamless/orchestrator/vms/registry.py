@@ -38,6 +38,10 @@ class Entry:
             return cycle.course.state.value
         return "stopped" if self.listed_state in ("saved", ABSENT) else self.listed_state
 
+    @property
+    def is_present(self) -> bool:
+        return self.listed_state != ABSENT or bool(self.lifecycle.cycle)
+
     def forget_facts(self) -> None:
         self._facts = {}
 
@@ -98,7 +102,7 @@ class Registry:
         if not ((entry := self._named.get(name)) and entry.lifecycle.away):
             self.catch_up()
             entry = self._named.get(name)
-        if not entry or (entry.listed_state == ABSENT and not entry.lifecycle.cycle):
+        if not (entry and entry.is_present):
             raise UnknownVm.named(name)
         return entry
 
@@ -120,7 +124,7 @@ class Registry:
     def expect(self, uuid: str, name: str) -> Entry:
         """A VM that the hypervisor may not have: one that was parked when the daemon started, or is about to come."""
         with self._changing:
-            entry = self._entries.get(uuid) or self._enter(uuid, name)
+            entry = self._enter(uuid, name)
             entry.seen_at = time.monotonic()
             self._index()
             return entry
@@ -136,7 +140,8 @@ class Registry:
             for entry in self.all():
                 entry.forget_facts()
                 if not (cycle := entry.lifecycle.away):
-                    entry.memory_bytes(), entry.awake_bytes()
+                    entry.memory_bytes()  # These two are fetched now, so that no request has to.
+                    entry.awake_bytes()
                 elif cycle.course.state is State.PARKED and not parked_monitor.is_undisturbed(
                     cycle, entry.listed_state
                 ):
@@ -149,7 +154,7 @@ class Registry:
             if self._heard is (news := self._news):
                 return
             listed, now = {each.uuid: each for each in self._hypervisor.list()}, time.monotonic()
-            self._host.journal.note_names({uuid: each.name for uuid, each in listed.items()})
+            self._host.journal.note_names({uuid: each.name for uuid, each in listed.items()}, are_all=True)
             with self._changing:
                 for uuid, each in listed.items():
                     self._enter(uuid, each.name).seen_at = now

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from seamless.config.settings import MIB
+from seamless.linux.waiting import wait_until
 from seamless.orchestrator.capacity import admission
 from seamless.orchestrator.store.events import Events
 from seamless.orchestrator.vms.registry import Registry
@@ -33,6 +34,7 @@ class WakeOrSave:
     _outcomes: dict[str, Unparked] = field(default_factory=dict)
     _running: list[VmStatus] = field(default_factory=list)
     _woken_bytes: int = 0  # what the VMs that were woken and not saved may yet read back from swap
+    _claimed_until: float = 0
     _saving_works: bool = True
 
     def run(self) -> list[Unparked]:
@@ -74,7 +76,9 @@ class WakeOrSave:
         return self._reports.status(self._registry.get(name))
 
     def _fits(self, needed_bytes: int) -> bool:
-        return needed_bytes == 0 or needed_bytes + self._woken_bytes <= self._room_bytes()
+        """The last wake's claim on the room outlasts it, and would count that VM twice."""
+        seconds = self._claimed_until - time.monotonic()
+        return not needed_bytes or wait_until(lambda: needed_bytes + self._woken_bytes <= self._room_bytes(), seconds)
 
     def _make_room(self, needed_bytes: int) -> bool:
         while not self._fits(needed_bytes) and self._running and self._saving_works:
@@ -87,11 +91,9 @@ class WakeOrSave:
             self._outcomes[vm.name] = Unparked(vm.name, self._hold(vm.name).state)
         except SeamlessError as error:
             self._outcomes[vm.name] = Unparked(vm.name, "unknown", str(error))
-        claimed_until = time.monotonic() + admission.FAULTING_IN_SECONDS
+        self._claimed_until = time.monotonic() + admission.FAULTING_IN_SECONDS
         if not (save and self._outcomes[vm.name].state == "running" and self._save(vm.name)):
             self._woken_bytes += vm.saved_bytes
-        if save:  # The wake's claim on the room outlasts it, and would count against the next VM.
-            time.sleep(max(0, claimed_until - time.monotonic()))
 
     def _save(self, name: str) -> bool:
         self._progress(Progress(name, "save", "Saving it to disk, as the VMs do not all fit in memory"))

@@ -89,6 +89,12 @@ def test_with_a_full_disk_the_rest_stay_parked(host, run):
     assert host.most_used_bytes <= 2 * GIB
 
 
+def test_with_a_full_disk_all_that_fit_are_woken(host):
+    host.disk_is_full, host.total_bytes = True, 5 * GIB + GIB // 2
+    host.client.wake_or_save()
+    assert states(host).count("running") == 3
+
+
 def test_the_rescue_needs_no_daemon_and_the_error_points_to_it(host, run, monkeypatch):
     module = SimpleNamespace(rescue=lambda path, report: report(f"rescued with {path}"))
     monkeypatch.setitem(sys.modules, "seamless.orchestrator.rescue", module)

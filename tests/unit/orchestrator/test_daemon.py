@@ -10,6 +10,7 @@ from seamless.client import Refused
 from seamless.linux import systemd
 from seamless.protocol.caller import Caller
 from seamless.protocol.tracer import TRACER_PROTOCOL, About, Notice
+from tests.unit.fake_fleet import eventually
 
 
 def test_a_failed_restore_shows_everywhere_until_it_is_mended(host, monkeypatch, capsys):
@@ -33,6 +34,10 @@ def test_a_failed_restore_shows_everywhere_until_it_is_mended(host, monkeypatch,
     assert (metric("vm_failed"), metric("failures_total", operation="wake")) == (1, 1)
     assert metric("wakes_total", kind="request") is None
     host.disk_is_gone = False
+    host.stop()
+    host.start()
+    eventually(lambda: host.client.status("web").problem == problem)
+    assert host.domains["web"].state == "saved"
     assert (run("wake web")[0], host.client.status("web").problem, metric("vm_failed")) == (0, "", 0)
 
 

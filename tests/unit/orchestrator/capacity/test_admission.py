@@ -58,3 +58,12 @@ def test_a_park_yields_until_the_wake_is_over(monkeypatch):
         assert park.is_alive()
     park.join(60)
     assert not park.is_alive()
+
+
+def test_a_wake_that_fails_leaves_no_claim():
+    parked = []
+    host = crowded(150, parked)
+    with pytest.raises(Refused), host.waking("vm", 80):
+        raise Refused
+    with host.waking("vm", 80):
+        assert parked == []

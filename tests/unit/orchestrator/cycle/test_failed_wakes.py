@@ -81,14 +81,16 @@ def test_a_vm_that_cannot_be_restored_waits_for_the_operator_with_its_copies(wor
     assert world.events("connections_lost") == []
 
 
-def test_a_restore_that_costs_the_saved_state_is_failed_too(world):
+@pytest.mark.parametrize("state", ["stopped", "running"])
+def test_a_restore_that_costs_the_saved_state_is_failed_too(world, state):
     world.park("disk")
     world.on_point = lambda name: name == "libvirt.restore" and not setattr(world.machine, "now", "stopped")
     with pytest.raises(SeamlessError, match="its saved state is gone"):
         world.lifecycle.wake("a test")
+    world.machine.now = state
     world.lifecycle.wake("once more")
     assert wait_until(lambda: not world.lifecycle.cycle, PATIENCE_SECONDS)
-    assert (world.events("woke"), len(world.events("stopped"))) == ([], 1)
+    assert (world.events("woke"), len(world.events("stopped")), len(world.events("connections_lost"))) == ([], 1, 2)
 
 
 def test_an_undo_that_keeps_failing_answers_those_who_wait_for_it(world):

@@ -154,3 +154,17 @@ def test_what_cannot_move_stays_as_it_is_and_fails_the_command(world, monkeypatc
     assert a.client.status("big").state == "parked"
     with pytest.raises(Refused, match="no live host of the fleet is named 'z'"):
         a.client.drain("z")
+
+
+def test_a_vm_with_the_uuid_of_one_that_is_here_is_refused(world):
+    a, b = world.host("a"), world.host("b")
+    b.define("bobs", "parked", uuid="alices", owners="bob")
+    with pytest.raises(Refused, match="declines"), offer(a, b, "alices", owners="alice"):
+        pytest.fail("it took the VM")
+    assert (b.client.status("bobs").state, b.stored_policy("alices")) == ("parked", {"owners": "bob"})
+
+
+def test_a_vm_whose_settings_cannot_be_read_here_is_refused(world):
+    a, b = world.host("a"), world.host("b")
+    with pytest.raises(Refused, match="copies: "), offer(a, b, "web", copies="sometimes"):
+        pytest.fail("it took the VM")

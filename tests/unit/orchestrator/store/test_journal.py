@@ -118,6 +118,17 @@ def test_a_rollback_finds_only_what_it_can_read_and_its_changes_are_kept(path):
         assert journal.policy("other") == {"copies": "off"}
 
 
+def test_rows_of_a_vm_that_was_gone_at_the_upgrade_go_to_no_later_one(path, caplog):
+    execute(path, FORMAT_1.read_text())
+    with closing(Journal(path)) as journal:
+        journal.note_names({}, are_all=True)
+    assert str(POLICY) in caplog.text
+    with opened(path) as journal:
+        assert (journal.policy(UUID), journal.history(UUID)) == ({}, History())
+        assert UUID not in [event.uuid or UUID for _, event in journal.events_after(0)]
+    assert list(as_the_first_release_reads(path, "policies").items()) == [("gone:web", POLICY)]
+
+
 def test_two_vms_can_trade_names(path):
     fill(path)
     with opened(path) as journal:

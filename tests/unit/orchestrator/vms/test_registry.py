@@ -1,5 +1,7 @@
 """What the daemon knows of its VMs, and which of them a name means."""
 
+from dataclasses import replace
+
 import pytest
 
 from seamless.client import UnknownVm
@@ -85,3 +87,23 @@ def test_a_stored_setting_of_another_release_is_passed_over_and_kept(host, caplo
     assert f"a stored setting is passed over: {min(stored)}" in caplog.text
     assert host.client.policy("web", {"idle_after": None}).overrides == stored
     assert host.client.policy("web", dict.fromkeys(stored)).overrides == {}
+
+
+def test_a_former_owner_cannot_act_while_the_news_of_a_namesake_is_on_its_way(host, monkeypatch):
+    used(host, "web", owners=TENANT_NAME)
+    host.client.statuses()
+    host.domains["web"] = replace(host.domains["web"], uuid="second")
+    call_as(monkeypatch, TENANT)
+    with pytest.raises(UnknownVm):
+        host.client.park("web")
+
+
+def test_a_park_ends_in_the_journal_although_its_vm_was_renamed(host):
+    host.define("web", "parked", uuid="first")
+    host.stop()
+    host.domains["shop"] = host.domains.pop("web")
+    host.start()
+    with host.client.keep_awake("shop"):
+        host.stop()
+    host.start()
+    assert host.daemon.host.journal.parks_at_start == {}
