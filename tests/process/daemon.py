@@ -9,6 +9,7 @@ from pathlib import Path
 
 from seamless.hypervisor.machine import Hardware, Listed
 from seamless.lab import layout, network
+from seamless.linux.programs import run
 from seamless.linux.waiting import wait_until
 from seamless.orchestrator.serve import serve
 from seamless.protocol import codec
@@ -23,6 +24,10 @@ class Namespace:
 
     def __init__(self, name, uuid=None):
         self._name, self._uuid, self._saved = name, uuid, GUESTS / name / "saved"
+
+    @property
+    def _deaf(self):
+        return self._saved.with_name("deaf")
 
     def _facts(self):
         try:
@@ -46,7 +51,13 @@ class Namespace:
     def save(self):
         for nic in self.hardware().nics:
             network.ovs_vsctl("del-port", nic.tap)
+        # Its kernel runs on. Once its ports are back it would acknowledge data, which a paused VM never does.
+        self._nft("table inet deaf { chain all { type filter hook input priority 0; policy drop; }; }")
+        self._deaf.touch()
         self._saved.touch()
+
+    def _nft(self, script):
+        run("nsenter", f"--net=/proc/{self.hardware().pid}/ns/net", "nft", script)
 
     def restore_paused(self):
         for nic in self.hardware().nics:
@@ -66,6 +77,9 @@ class Namespace:
         self._freeze(True)
 
     def resume(self):
+        if self._deaf.exists():
+            self._nft("table inet deaf; delete table inet deaf")
+            self._deaf.unlink()
         self._freeze(False)
 
     def mark(self, parked):
