@@ -80,7 +80,10 @@ class OpenVswitchDiversion(Diversion):
 
     def outlive_tap(self) -> None:
         with self._app() as app:  # The port's number may be given to another VM.
-            app.forget(self._bridge, self.outer_name, self._ports())
+            ports = self._ports()
+            # Without its flow, the counts of the VM's last frames would teach the switch the VM's own, muted port.
+            self._settle(ports)
+            app.forget(self._bridge, self.outer_name, ports)
 
     def release(self) -> None:
         with self._app() as app:
