@@ -24,7 +24,7 @@ def test_a_wake_on_a_full_host_ends_on_another_host_and_a_drain_brings_it_back(v
     login = vm.login(*PATIENT)
     shell = login.run(f"KEPT=yes; {WHO}")
     assert seamless("drain", "host3").returncode == 0
-    vm.park()
+    vm.park(strategy="swap")  # A wake from RAM brings no memory back.
     with short_of_memory(HOST1):
         assert login.run(WHO) == shell
         eventually(lambda: runs_on() == [HOST2], 180, lambda: list(api(HOST1).events()))

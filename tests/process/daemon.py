@@ -52,7 +52,7 @@ class Namespace:
         for nic in self.hardware().nics:
             network.ovs_vsctl("del-port", nic.tap)
         # Its kernel runs on. Once its ports are back it would acknowledge data, which a paused VM never does.
-        self._nft("table inet deaf { chain all { type filter hook input priority 0; policy drop; }; }")
+        self._nft("table inet deaf { chain inward { type filter hook input priority 0; meta l4proto tcp drop; }; }")
         self._deaf.touch()
         self._saved.touch()
 
