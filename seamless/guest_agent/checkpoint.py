@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import time
 
 from seamless.guest_agent import graft, readiness, socket_table
@@ -110,6 +111,7 @@ def _image(group: Group, original: Original, descriptors: tuple[Descriptor, ...]
         pagemap=(folder / f"pagemap-{own_tids[0]}.img").read_bytes(),
         pages=str(pages),
         pages_bytes=pages.stat().st_size,
+        cpus=tuple(sorted({cpu for tid in tids for cpu in os.sched_getaffinity(tid)})),
     )
 
 

@@ -30,7 +30,9 @@ _ALL_SIGNALS = 2**64 - 1
 # In an XSAVE area: where the legacy registers end, the features that the kernel enabled, and those that are saved.
 _FXSAVE_REGISTERS, _FXSAVE_BYTES, _ENABLED_AT, _SAVED_AT, _EXTENDED_AT = 416, 512, 464, 512, 576
 _MXCSR_MASK = slice(28, 32)
-_X87_AND_SSE, _VECTOR_FEATURES = 0b11, 0b1110_0111  # and AVX and AVX-512; protection keys stay the original's
+_AVX_END, _INTEL_AVX_512_AT, _AVX_512_BYTES = 832, 1088, 1600
+_X87_AND_SSE, _AVX, _AVX_512 = 0b11, 0b100, 0b1110_0000
+_VECTOR_FEATURES = _X87_AND_SSE | _AVX | _AVX_512  # Protection keys stay the original's.
 _FPU_BUFFER_BYTES = 16384
 
 
@@ -119,6 +121,12 @@ def _fpu(tid: int) -> bytes:
         return _register_set(_GETREGSET, tid, _NT_PRFPREG, bytes(_FXSAVE_BYTES))
 
 
+def _avx_512_part(state: bytes) -> slice:
+    """Intel leaves room for MPX before it, and AMD does not."""
+    start = _INTEL_AVX_512_AT if len(state) >= _INTEL_AVX_512_AT + _AVX_512_BYTES else _AVX_END
+    return slice(start, start + _AVX_512_BYTES)
+
+
 def merge_fpu(own: bytes, other: bytes) -> bytes:
     """Another CPU's floating-point and vector registers, in the shape of this CPU's."""
     merged = bytearray(own)
@@ -130,11 +138,10 @@ def merge_fpu(own: bytes, other: bytes) -> bytes:
         # Without their bits the kernel would reset the legacy registers, MXCSR among them.
         moved = (theirs | _X87_AND_SSE) & _VECTOR_FEATURES & enabled
         struct.pack_into("Q", merged, _SAVED_AT, saved & ~_VECTOR_FEATURES | moved)
-        # The AVX-512 state ends where the protection keys begin, which is 256 bytes earlier on AMD.
-        end = min(len(own), len(other), 2688 if moved >> 5 else 832)
-        if moved >> 5 and len(own) < 2688:
-            end = 2432
-        merged[_EXTENDED_AT:end] = other[_EXTENDED_AT:end]
+        if moved & _AVX:
+            merged[_EXTENDED_AT:_AVX_END] = other[_EXTENDED_AT:_AVX_END]
+        if moved & _AVX_512:
+            merged[_avx_512_part(own)] = other[_avx_512_part(other)]
     return bytes(merged)
 
 

@@ -96,6 +96,7 @@ class ProcessImage:
     pagemap: bytes
     pages: str  # what to `Read` for CRIU's pages image
     pages_bytes: int
+    cpus: tuple[int, ...] = (0,)  # the numbers of those that it may run on
 
 
 @dataclass(frozen=True)

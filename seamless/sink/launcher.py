@@ -32,6 +32,7 @@ def _shift_clocks(monotonic_ns: int, boottime_ns: int) -> None:
 
 
 def _run_in_sink(sink_pid: int, kernel_facts: int, program: list[str]) -> int:
+    Path("/proc/self/oom_score_adj").write_text("0")  # The daemon's own would shield a tenant's code from the killer.
     for cgroup in set(cgroups.cgroups_of(sink_pid).values()):
         (cgroup / "cgroup.procs").write_text("0")
     namespaces = [os.open(f"/proc/{sink_pid}/ns/{name}", os.O_RDONLY) for name in ("ipc", "uts", "net", "pid", "mnt")]

@@ -24,6 +24,7 @@ from seamless.sink.rebuild import MOST_THREADS, PAGES_IMAGE, inherited_name, reb
 
 _FIRST_PID = 300
 _MOST_OPENED = 500
+_MOST_CPUS = 8192
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,7 @@ class Restorer:
 
         for host_pid in self._members():
             if procfs.fields(f"/proc/{host_pid}/status")["NSpid"].split()[-1] == str(pid):
+                _keep_to_cpus(host_pid, process.cpus)
                 described = (process.name, process.tids, process.identity, process.descriptors, process.shared)
                 return Restored(host_pid, *described, rebuilt.brk, rebuilt.vdso)
         raise SeamlessError("its copy ended right after the restore")
@@ -130,3 +132,12 @@ class Restorer:
         except ProgramFailed as error:
             cause = criu_log.explain(error, folder)
             raise SeamlessError(f"criu restore {cause}; `seamless doctor` checks the host") from None
+
+
+def _keep_to_cpus(pid: int, cpus: tuple[int, ...]) -> None:
+    """Through rseq and getcpu a copy sees this machine's CPU numbers, and allocators use them as an index."""
+    try:
+        for tid in procfs.threads(pid):
+            os.sched_setaffinity(tid, [cpu for cpu in cpus if 0 <= cpu < _MOST_CPUS])
+    except OSError:
+        raise SeamlessError("the sink may use no CPU with a number that the guest's process knows") from None

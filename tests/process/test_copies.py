@@ -1,14 +1,17 @@
 """What a copy does in the sink, and what it carries home."""
 
+import os
 import socket
 import time
+from pathlib import Path
 
 import pytest
 
 from seamless.lab import layout
 from seamless.lab.clients import client_socket
-from seamless.linux import procfs
+from seamless.linux import cgroups, procfs
 from tests.driving import ask, eventually, probe_often, read_until
+from tests.victims import sink_pid
 
 
 def parked_with_copy(vm, *arguments, address=None):
@@ -133,14 +136,27 @@ def test_threads_in_timed_futex_waits_spin_neither_in_the_sink_nor_at_home(vm):
 
 
 def _sink_cpu_ticks():
-    total = 0
-    for pid in procfs.pids():
-        try:
-            if procfs.fields(f"/proc/{pid}/status")["Uid"].startswith("65534"):
-                total += sum(map(int, procfs.text(f"/proc/{pid}/stat").rpartition(")")[2].split()[11:13]))
-        except OSError:
-            continue
-    return total
+    return sum(sum(map(int, procfs.text(f"/proc/{pid}/stat").rpartition(")")[2].split()[11:13])) for pid in _copies())
+
+
+def _copies():
+    return set(cgroups.members(cgroups.memory_cgroup(sink := sink_pid()))) - {sink}
+
+
+def test_a_copy_sees_only_cpu_numbers_that_its_original_could(vm):
+    link = parked_with_copy(vm, "epoll", "pinned")
+    (copy,) = _copies()
+    own = max(os.sched_getaffinity(0))
+    assert (os.sched_getaffinity(copy), {ask(link, "core") for _ in range(50)}) == ({own}, {str(own)})
+    vm.stays_parked()
+
+
+def test_a_copy_does_not_share_the_daemons_standing_with_the_oom_killer(host, vm):
+    score = Path(f"/proc/{host.process.pid}/oom_score_adj")
+    vm.opened.callback(score.write_text, score.read_text())
+    score.write_text("300")  # A lower one takes a capability that CI may lack.
+    parked_with_copy(vm, "epoll")
+    assert [procfs.text(f"/proc/{pid}/oom_score_adj") for pid in _copies()] == ["0\n"]
 
 
 def test_a_periodic_task_makes_a_guard_and_the_next_request_wakes(vm):

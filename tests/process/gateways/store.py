@@ -46,6 +46,10 @@ def feature_library():
     ctypes.CDLL("/tmp/libold.so")
 
 
+def feature_pinned():
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+
+
 def feature_io_uring():
     assert libc.syscall(425, 4, ctypes.create_string_buffer(120)) >= 0
 
@@ -148,6 +152,7 @@ COMMANDS = {
     "get": lambda _, key: values.get(key),
     "pid": lambda *_: f"{os.getpid()} {os.getuid()}",
     "clock": lambda *_: time.monotonic(),
+    "core": lambda *_: libc.sched_getcpu(),
     "cpu": lambda *_: sum(os.times()[:2]),
     "open": lambda *_: os.path.exists("/gateways/store.py"),
     "log": lambda _, text: os.write(kept["log"], text.encode() + b"\n"),

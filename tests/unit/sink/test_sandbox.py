@@ -3,6 +3,7 @@
 import fcntl
 import mmap
 import os
+import random
 import socket
 import struct
 import termios
@@ -202,9 +203,16 @@ def xsave(fill, size, features):
     return bytes(state)
 
 
-@pytest.mark.parametrize(("size", "features", "end"), [(832, 0x7, 832), (2696, 0x2E7, 2688), (2440, 0x2E7, 2432)])
-def test_vector_registers_move_and_protection_keys_stay(size, features, end):
-    merged = merge_fpu(xsave(b"o", size, features), xsave(b"c", max(size, 2696), 0x2E7))
-    assert merged[576:] == b"c" * (end - 576) + b"o" * (size - end)
+# The size of the area, its features, and where AVX-512 begins.
+AVX_ONLY, INTEL, AMD = (832, 0x7, 832), (2696, 0x2E7, 1088), (2440, 0x2E7, 832)
+
+
+@pytest.mark.parametrize("sink", [INTEL, AMD])
+@pytest.mark.parametrize("guest", [AVX_ONLY, INTEL, AMD])
+def test_vector_registers_move_and_protection_keys_stay(guest, sink):
+    (size, features, start), theirs = guest, bytearray(xsave(b"c", *sink[:2]))
+    theirs[sink[2] : sink[2] + 1600] = wide = random.Random(1).randbytes(1600)
+    merged = merge_fpu(xsave(b"o", size, features), bytes(theirs))
+    assert merged[576:] == (b"c" * 256 + b"o" * (start - 832) + wide + b"o" * 8)[: size - 576]
     assert merged[:416] == b"c" * 28 + b"oooo" + b"c" * 384
     assert struct.unpack_from("Q", merged, 512) == (features,)
