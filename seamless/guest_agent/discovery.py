@@ -11,6 +11,7 @@ from seamless.guest_agent.dump import mapped_files
 from seamless.guest_agent.firewall import read_firewall
 from seamless.guest_agent.fs_freeze import frozen_filesystems
 from seamless.guest_agent.self_test import copy_obstacle
+from seamless.guest_agent.socket_filters import filter_obstacle
 from seamless.guest_agent.usage import inhibitors
 from seamless.linux import netlink, procfs, sockets
 from seamless.linux.memory import areas_of
@@ -46,7 +47,7 @@ def _with_holders(found: Socket, holders: dict[int, int]) -> Socket:
     if holders and found.state in ("established", "bound"):
         try:
             with sockets.borrow(*next(iter(holders.items()))) as link:
-                obstacle = sockets.obstacle(link)
+                obstacle = sockets.obstacle(link) or filter_obstacle(link, holders)
         except OSError as error:
             obstacle = f"its socket cannot be read ({error.strerror})"
     return dataclasses.replace(found, pids=tuple(sorted(holders)), obstacle=obstacle)

@@ -29,6 +29,7 @@ class Call(enum.IntEnum):
     BRK = 12
     SETITIMER = 38
     CONNECT = 42
+    GETSOCKOPT = 55
     PTRACE = 101
     SETSID = 112
     PERSONALITY = 135
@@ -38,6 +39,7 @@ class Call(enum.IntEnum):
     UNSHARE = 272
     SETNS = 308
     SECCOMP = 317
+    BPF = 321
     PIDFD_OPEN = 434  # A Python that was built for old kernels has no os.pidfd_open.
     PIDFD_GETFD = 438
     PROCESS_MADVISE = 440

@@ -38,6 +38,17 @@ def test_a_guard_answers_probes_and_wakes_on_data(vm, feature, policy, reason):
     assert vm.woke().startswith("TCP data from 198.18.0.2")
 
 
+@pytest.mark.parametrize(("feature", "reason"), [("filtered", "has a filter"), ("one-interface", "one interface")])
+def test_a_port_that_is_shut_by_its_socket_stays_shut(vm, feature, reason):
+    vm.start_gateway("store.py", "epoll", "udp", feature)
+    vm.park()
+    assert reason in vm.gateway("python3").reason
+    datagrams = vm.connect(7000, kind=socket.SOCK_DGRAM, prepare=lambda link: link.settimeout(1))
+    datagrams.send(b"ping")
+    with pytest.raises((TimeoutError, ConnectionRefusedError)):
+        datagrams.recv(100)
+
+
 def test_a_32_bit_process_is_guarded(vm):
     vm.run("python3 /gateways/echo32.py /tmp/echo32")
     vm.start("/tmp/echo32", 7000)

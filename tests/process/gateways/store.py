@@ -201,7 +201,7 @@ def accept():
         os._exit(0)
 
 
-for feature in set(features) - {"mptcp", "udp", "dial"}:
+for feature in set(features) - {"mptcp", "udp", "dial", "filtered", "one-interface"}:
     globals()[f"feature_{feature}"]()
 selector = {"select": selectors.SelectSelector, "poll": selectors.PollSelector}.get(loop, selectors.EpollSelector)()
 connections, kept["timers"] = {}, []
@@ -212,6 +212,11 @@ if "dial" in features:
 datagrams = None
 if "udp" in features:
     datagrams = socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)
+    if "one-interface" in features:
+        datagrams.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    if "filtered" in features:
+        drop_all = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
+        datagrams.setsockopt(socket.SOL_SOCKET, 26, struct.pack("HP", 1, ctypes.addressof(drop_all)))
     datagrams.bind(("::", PORT))
     selector.register(datagrams, selectors.EVENT_READ)
 listener = socket.socket(socket.AF_INET6, socket.SOCK_STREAM, 262 if "mptcp" in features else 0)
