@@ -6,14 +6,14 @@ import dataclasses
 import os
 import time
 
-from seamless.guest_agent import graft, readiness, socket_table
+from seamless.guest_agent import graft, readiness, room, socket_table
 from seamless.guest_agent.dump import dump, ensure_session, mapped_files
 from seamless.guest_agent.freezer import Original
 from seamless.guest_agent.groups import Connection, Group
 from seamless.guest_agent.injection import Site
 from seamless.linux import procfs, sockets
 from seamless.linux.memory import areas_of
-from seamless.protocol.errors import SeamlessError
+from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.guest import Checkpoint
 from seamless.protocol.state import Descriptor, Identity, ProcessImage, Snapshot, Span
 
@@ -22,6 +22,8 @@ _FREEZE_ATTEMPTS = 5
 
 def checkpoint(request: Checkpoint) -> Snapshot:
     graft.finish(request.pids)  # The guest may have been reverted to an earlier park.
+    if shortage := room.shortage(sum(room.private_bytes(procfs.fields(f"/proc/{pid}/status")) for pid in request.pids)):
+        raise Refused(shortage)
     stalled = socket_table.loopback_connections() if request.stall_loopback else ()
     group = Group(
         request.token, tuple(Original.of(pid) for pid in request.pids), stalled=stalled, reading=request.inodes

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 
-from seamless.guest_agent import socket_table
+from seamless.guest_agent import room, socket_table
 from seamless.guest_agent.dump import mapped_files
 from seamless.guest_agent.firewall import read_firewall
 from seamless.guest_agent.fs_freeze import frozen_filesystems
@@ -56,8 +56,8 @@ def _with_holders(found: Socket, holders: dict[int, int]) -> Socket:
 def _describe(pid: int, candidate: bool) -> Process:
     status = procfs.fields(f"/proc/{pid}/status")
     units = [part for part in procfs.text(f"/proc/{pid}/cgroup").split("/") if ".service" in part or ".scope" in part]
-    private_bytes = sum(procfs.size_bytes(status.get(name, "0")) for name in ("RssAnon", "VmSwap"))
-    obstacle = _process_obstacle(pid, status) if candidate else ""
+    private_bytes = room.private_bytes(status)
+    obstacle = (_process_obstacle(pid, status) or room.shortage(private_bytes)) if candidate else ""
     files = mapped_files(pid) if candidate and not obstacle else ()
     return Process(pid, status["Name"], units[-1].split("\n")[0] if units else "", private_bytes, files, obstacle)
 

@@ -12,9 +12,10 @@ import re
 import shutil
 import signal
 import threading
+import time
 from pathlib import Path
 
-from seamless.guest_agent import graft, priority
+from seamless.guest_agent import graft, priority, room
 from seamless.guest_agent.emulation import fixed_addresses
 from seamless.guest_agent.freezer import Original
 from seamless.guest_agent.groups import Group
@@ -25,6 +26,7 @@ from seamless.protocol.errors import SeamlessError
 from seamless.protocol.guest import CRIU_GRACE_SECONDS
 from seamless.protocol.state import MappedFile, ReplayedCall
 
+_LOOK_SECONDS = 0.05
 _SMAPS_HEADING = re.compile(r"^(?=[0-9a-f]+-[0-9a-f]+ )", re.MULTILINE)
 # CRIU would load its parasite through a memfd in /proc/PID/fd, which it cannot see. This selects its other way.
 _ENVIRONMENT = {"CRIU_FAULT": "129", "PATH": os.environ.get("PATH", os.defpath)}
@@ -80,21 +82,33 @@ def dump(original: Original, files: tuple[MappedFile, ...], folder: Path, timeou
     ]
     # Killing CRIU while it has the process make a call would kill the process too. Without its folder it fails at its
     # next image, and puts everything back. Only one that hangs is killed.
-    call_off = threading.Timer(timeout_seconds, shutil.rmtree, (folder, True))
-    call_off.start()
-    cause = ""
+    ended, causes, deadline = threading.Event(), [], time.monotonic() + timeout_seconds
+
+    def call_off_if_need_be() -> None:
+        if urgent:  # A new thread has no priority, and would never get the CPU from CRIU.
+            priority.hurry(priority.AGENT_PRIORITY)
+        while not ended.wait(_LOOK_SECONDS):
+            if time.monotonic() > deadline:
+                causes.append("did not finish within hold_deadline; raise that, or lower copy_max")
+            elif room.is_running_out():
+                causes.append("was called off, as the guest ran short of memory")
+            else:
+                continue
+            shutil.rmtree(folder, True)
+            return
+
+    watcher = threading.Thread(target=call_off_if_need_be)
+    watcher.start()
     try:
         with fixed_addresses():
             run(*command, timeout=max(timeout_seconds, 0) + CRIU_GRACE_SECONDS, preexec_fn=enter_view, env=_ENVIRONMENT)
     except ProgramFailed as error:
-        cause = f"{criu_log.explain(error, folder)}; `criu check` in the guest may say more"
+        causes.append(f"{criu_log.explain(error, folder)}; `criu check` in the guest may say more")
     finally:
-        call_off.cancel()
-        call_off.join()
-    if not (folder / "smaps").exists():
-        cause = "did not finish within hold_deadline; raise that, or lower copy_max"
-    if cause:
-        raise SeamlessError(f"criu dump {cause}")
+        ended.set()
+        watcher.join()
+    if causes:
+        raise SeamlessError(f"criu dump {causes[0]}")
 
 
 def external_name(path: str) -> str:

@@ -40,9 +40,8 @@ def graft(token: str, delta: Delta) -> None:
     else:
         try:
             group.keep_delta(delta)
-        except OSError as error:  # Without that, a graft that is cut short could not be repeated.
-            _abort(group)
-            raise SeamlessError(f"the connections were aborted, as /run has no room for the delta: {error}") from None
+        except OSError:  # /run has filled up since. If this graft is cut short, only the daemon can repeat it.
+            group.mark("grafting")
         _roll_forward(group, delta)
 
 
@@ -153,6 +152,10 @@ def rescue(group: Group) -> None:
             _roll_forward(group, delta)
         except SeamlessError as error:
             log.error("%s", error)
+    elif group.reached("grafting"):
+        for original in filter(Original.is_alive, group.originals):  # They hold a mixture of two states.
+            os.kill(original.pid, signal.SIGKILL)
+        thaw(group)
     elif group.reached("handed-over") or group.reached("aborted"):
         _abort(group)
     else:
@@ -189,6 +192,7 @@ def finish(pids: Collection[int] | None = None) -> None:
         groups.remember_grafted(grafted)
     for group in found:
         clear(group)
+    groups.remove_unrecorded()
 
 
 def clear(group: Group) -> None:

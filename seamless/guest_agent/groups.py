@@ -58,7 +58,7 @@ class Group:
         self._store("group", self)
 
     def mark(self, stage: str) -> None:
-        """The stages are "handed-over", then "grafted" or "aborted", and "thawed"."""
+        """The stages are "handed-over", perhaps "grafting", then "grafted" or "aborted", and "thawed"."""
         os.close(os.open(_file(self.token, stage), os.O_CREAT | os.O_WRONLY, 0o600))
 
     def reached(self, stage: str) -> bool:
@@ -78,8 +78,12 @@ class Group:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _store(self, name: str, value: object) -> None:
-        with open(draft := _file(self.token, "draft"), "wb") as file:
-            file.write(codec.pack(value))
+        try:
+            with open(draft := _file(self.token, "draft"), "wb") as file:
+                file.write(codec.pack(value))
+        except OSError:
+            os.unlink(draft)
+            raise
         os.rename(draft, _file(self.token, name))
 
 
@@ -106,6 +110,13 @@ def find(token: str) -> Group | None:
 def every_group() -> list[Group]:
     found = [find(folder.name) for folder in _GROUPS.glob("*")]
     return [group for group in found if group]
+
+
+def remove_unrecorded() -> None:
+    """The folders of groups whose record could not be written."""
+    for folder in _GROUPS.glob("*"):
+        if not (folder / "group").exists():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def frozen_groups() -> list[Group]:

@@ -9,12 +9,13 @@ import socket
 import sys
 from collections.abc import Iterable, Iterator
 
-from seamless.guest_agent import scratch
+from seamless.guest_agent import graft, scratch
 from seamless.guest_agent.freezer import Original
 from seamless.guest_agent.groups import Connection, Group
 from seamless.linux import ptrace, sockets
 from seamless.linux.libc import PAGE_BYTES
 from seamless.linux.memory import PRIVATE, ProcessMemory, page_runs
+from seamless.protocol.errors import Refused
 from seamless.protocol.state import Delta, ProcessDelta, SocketDelta
 
 _TOUCHED_PAGES = 2048
@@ -37,7 +38,11 @@ def freeze_scratch_process(token: str) -> Delta:
         original, state = Original.of(pid), sockets.read_socket(server)
         connection = Connection(state.inode, pid, 0, state.local, sockets.endpoint(client.getsockname()))
         group = Group(token, (original,), (connection,), scratch=True)
-        group.save()
+        try:
+            group.save()
+        except OSError as error:
+            graft.clear(group)
+            raise Refused(f"the guest's /run cannot be written ({error.strerror}); make room there") from None
     original.enclose()
     original.freeze()
     group.mark("handed-over")

@@ -10,7 +10,7 @@ import os
 import shutil
 import time
 
-from seamless.guest_agent import graft, scratch
+from seamless.guest_agent import graft, room, scratch
 from seamless.guest_agent.dump import dump, mapped_files
 from seamless.guest_agent.freezer import Original
 from seamless.guest_agent.groups import Group
@@ -28,6 +28,8 @@ def copy_obstacle() -> str:
         return "criu is not installed in the guest; install its criu package"
     if cgroups.UNIFIED not in cgroups.hierarchies():
         return "the guest has no cgroup v2 freezer; boot it with systemd.unified_cgroup_hierarchy=1"
+    if shortage := room.shortage(0):
+        return shortage
     build = (program, os.stat(program).st_ctime_ns)
     failure = "" if build in _passed else _remembered_trial(build, int(time.monotonic() // _RETRY_SECONDS))
     if not failure:
@@ -44,14 +46,14 @@ def trial_dump() -> str:
     """What went wrong, or nothing."""
     original = Original.of(scratch.spawn())
     group = Group("selftest", (original,), scratch=True)
-    group.save()
     try:
+        group.save()
         original.enclose()
         original.freeze()
         dump(original, mapped_files(original.pid), group.images, _DEADLINE_SECONDS)
     except (SeamlessError, OSError) as error:
         return f"CRIU fails its self-test in the guest: {error}"
     finally:
-        graft.thaw(group)
+        original.thaw()
         graft.clear(group)
     return ""

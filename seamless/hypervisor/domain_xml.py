@@ -47,6 +47,7 @@ def read_hardware(xml: str, pid: int) -> Hardware:
         nics=tuple(nics),
         agent_channel=_attribute(channels[0], "source", "path") if channels else "",
         has_balloon=_attribute(domain, "devices/memballoon", "model").startswith("virtio"),
+        balloon_gives_way=_attribute(domain, "devices/memballoon", "autodeflate") == "on",
         network_obstacle=network_obstacle,
         memory_obstacle=next((why for path, why in _PINNED_MEMORY.items() if domain.find(path) is not None), ""),
     )

@@ -20,6 +20,7 @@ class Hardware:
     has_balloon: bool
     network_obstacle: str = ""  # why its traffic cannot be diverted
     memory_obstacle: str = ""  # why its memory cannot leave RAM
+    balloon_gives_way: bool = False  # The guest takes pages back from it before it would kill a process.
 
     def is_alive(self) -> bool:
         """Whether this very QEMU still exists."""

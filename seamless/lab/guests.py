@@ -63,7 +63,7 @@ def domain_xml(vm: layout.Station, image: Path, memory_mib: int, network: str) -
         <serial type='file'><source path='{layout.LOGS}/{vm.name}-console.log'/></serial>
         <channel type='unix'><target type='virtio' name='org.seamless.agent.0'/></channel>
         <rng model='virtio'><backend model='random'>/dev/urandom</backend></rng>
-        <memballoon model='virtio'/>
+        <memballoon model='virtio' autodeflate='on'/>
       </devices>
     </domain>"""
 

@@ -1,7 +1,8 @@
 """Give the guest's free pages back to the host, so that they need not be written to swap.
 
 The balloon is inflated and at once deflated: the pages stay unbacked until the guest next uses them. A parked VM is
-therefore never short of memory, and a wake has no balloon to wait for.
+therefore never short of memory, and a wake has no balloon to wait for. Only a balloon that gives way is used: a guest
+can fill any margin faster than the host could notice.
 """
 
 import re
@@ -29,11 +30,13 @@ def _backed_bytes(pid: int) -> int:
 
 
 def worthwhile_bytes(hardware: Hardware, guest: Memory) -> int:
-    """How far to inflate. Only free pages are asked for, so the guest keeps its page cache and cannot run out."""
+    """How far to inflate. Only free pages are asked for, so the guest keeps its page cache."""
+    if not (hardware.has_balloon and hardware.balloon_gives_way):
+        return 0
     free = min(guest.free_bytes, hardware.memory_bytes)
     backed_but_free = _backed_bytes(hardware.pid) - (hardware.memory_bytes - free)
-    spare = free - max(_RESERVE_BYTES, hardware.memory_bytes // 32)
-    return spare // _MIB * _MIB if hardware.has_balloon and min(backed_but_free, spare) > _WORTHWHILE_BYTES else 0
+    spare = free - _reserve_bytes(hardware)
+    return spare // _MIB * _MIB if min(backed_but_free, spare) > _WORTHWHILE_BYTES else 0
 
 
 def move(machine: Machine, left_bytes: int, proceed: Callable[[], None] = lambda: None) -> bool:
@@ -49,6 +52,15 @@ def move(machine: Machine, left_bytes: int, proceed: Callable[[], None] = lambda
         return last == left_bytes or time.monotonic() - moved_at > _STALLED_SECONDS
 
     return wait_until(settled, 600, every_seconds=0.1) and last == left_bytes
+
+
+def is_short(hardware: Hardware, guest: Memory) -> bool:
+    """Whether the guest has begun to use the pages that the balloon was to leave it."""
+    return guest.free_bytes < _reserve_bytes(hardware) // 2
+
+
+def _reserve_bytes(hardware: Hardware) -> int:
+    return max(_RESERVE_BYTES, hardware.memory_bytes // 32)
 
 
 def bytes_to_swap(hardware: Hardware, guest: Memory) -> int:

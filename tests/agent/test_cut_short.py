@@ -14,7 +14,6 @@ from seamless.guest_agent.injection import Site
 from seamless.linux import procfs, sockets
 from seamless.linux.libc import Call
 from seamless.linux.memory import ProcessMemory
-from seamless.protocol.errors import SeamlessError
 from seamless.protocol.guest import Graft, HandOver
 from seamless.protocol.state import Delta, ReplayedCall
 from tests.agent.guest import NEW_MAPPING, in_agent
@@ -77,13 +76,21 @@ def test_calls_are_replayed_where_code_cannot_be_written_through_proc(start_gate
     assert (gateway.value(), Site.of(gateway.pid)) == (7, site)
 
 
-def test_a_delta_that_cannot_be_kept_is_not_begun(start_gateway, tell):
+def test_a_delta_that_cannot_be_kept_is_grafted_all_the_same(start_gateway, tell):
     gateway = start_gateway()
     tell(HandOver(token := gateway.checkpoint()))
     (groups.find(token).folder / "draft").symlink_to("/dev/full")
-    with pytest.raises(SeamlessError, match="no room"):
-        tell(Graft(token, gateway.delta(7)))
-    assert gateway.was_aborted()
+    tell(Graft(token, gateway.delta(7)))
+    assert gateway.value() == 7
+
+
+def test_half_of_a_graft_that_nobody_can_repeat_never_runs(start_gateway, tell):
+    gateway = start_gateway()
+    tell(HandOver(token := gateway.checkpoint()))
+    (groups.find(token).folder / "draft").symlink_to("/dev/full")
+    assert in_agent(partial(tell, Graft(token, gateway.delta(7))), killed_at_step=12)
+    graft.finish()
+    assert (gateway.output(1), gateway.parent_saw_nothing()) == (b"", False)
 
 
 def test_a_checkpoint_killed_at_any_step_leaves_a_working_connection(start_gateway, tell):

@@ -49,6 +49,18 @@ def test_a_port_that_is_shut_by_its_socket_stays_shut(vm, feature, reason):
         datagrams.recv(100)
 
 
+@pytest.mark.parametrize("free", ["2M", "0"])
+def test_a_guest_whose_run_is_full_parks_with_guards_and_is_left_clean(vm, free):
+    vm.start_gateway("store.py", "epoll")
+    link = vm.connect(7000)
+    vm.run(f"mount -o remount,size=16M /run; cat /dev/zero > /run/filler || truncate -s -{free} /run/filler")
+    vm.park()
+    assert "the guest's /run has only" in vm.gateway("python3").reason
+    assert ask(link, "set colour red") == "stored"
+    with vm.api.keep_awake(vm.name):
+        assert vm.run("find /run -path '*/groups/*'; pgrep -x sleep || true") == ""
+
+
 def test_a_32_bit_process_is_guarded(vm):
     vm.run("python3 /gateways/echo32.py /tmp/echo32")
     vm.start("/tmp/echo32", 7000)

@@ -1,11 +1,14 @@
 """What a park must never do to a real guest."""
 
+import contextlib
 import socket
 
 import pytest
 
+from seamless.client import RolledBack
 from seamless.lab import layout
 from tests.driving import ask
+from tests.vm.real_vm import PATIENT
 
 
 def test_a_units_allow_list_holds_while_it_is_parked(vm):
@@ -19,3 +22,42 @@ def test_a_units_allow_list_holds_while_it_is_parked(vm):
     with pytest.raises(TimeoutError):
         stranger.recv(100)
     assert ask(link, "ping") == "pong"
+
+
+# It takes its memory at the moment when a balloon has taken a good part of what was free.
+PATIENT_WORKER = """
+import time
+def free_mib():
+    return next(int(line.split()[1]) >> 10 for line in open("/proc/meminfo") if line.startswith("MemFree"))
+bytes(bytearray(b"x") * (300 << 20))
+start = free_mib()
+print("wait" + "ing", flush=True)
+while free_mib() > start - 350:
+    time.sleep(0.01)
+print("got", len(b"x" * (550 << 20)) >> 20)
+"""
+KILLS = "grep oom_kill /proc/vmstat"
+
+
+def test_a_balloon_gives_way_to_a_process_that_needs_its_pages(vm):
+    login, kills = vm.login(*PATIENT), vm.run(f"cat > /tmp/worker.py; {KILLS}", PATIENT_WORKER.encode())
+    login.type("python3 /tmp/worker.py\n")
+    login.expect(b"waiting")
+    with contextlib.suppress(RolledBack):
+        vm.api.park(vm.name)
+    vm.wake()
+    login.expect(b"got 550")
+    assert login.run(KILLS) == kills
+
+
+@pytest.mark.long
+def test_a_guest_that_is_short_of_memory_is_not_checkpointed(vm):
+    vm.start_unit("store", "epoll", port=7000)
+    link, kills = vm.connect(7000), vm.run(KILLS)
+    digest = ask(link, "grow 30")
+    available = "$(awk '/MemAvailable/ {print $2 - 45000}' /proc/meminfo)K"
+    vm.run(f"mount --mkdir -t tmpfs -o size=1G tmpfs /run/hog; head -c {available} /dev/zero > /run/hog/file")
+    vm.opened.callback(vm.run, "umount /run/hog")
+    vm.park(strategy="ram")
+    assert "too little memory available" in vm.gateway("python3").reason
+    assert (ask(link, "digest"), vm.run(KILLS)) == (digest, kills)

@@ -80,11 +80,10 @@ class Reports:
             cause, _, cure = str(error).partition("; ")
             return [Finding(name, "problem", cause, cure)]
         found = [Finding(name, "ok", "it can be parked: its agent, network, sink and memory are ready")]
-        if not record.hardware.has_balloon:
-            cost = "it has no balloon, so its free memory is written to swap too"
-            found.append(
-                Finding(f"{name} balloon", "warning", cost, "add <memballoon model='virtio'/> with `virsh edit`")
-            )
+        if not (record.hardware.has_balloon and record.hardware.balloon_gives_way):
+            cost = "it has no balloon that gives way when the guest needs memory, so its free memory is swapped too"
+            cure = "give it <memballoon model='virtio' autodeflate='on'/> with `virsh edit`, and start it again"
+            found.append(Finding(f"{name} balloon", "warning", cost, cure))
         for server, obstacle in self.sites.ranked(settings.sink_servers)[1].items():
             cause, _, cure = obstacle.partition("; ")
             found.append(Finding(f"{name} sink server {server}", "warning", f"it is passed over: {cause}", cure))
