@@ -25,9 +25,10 @@ _STALLED_FRAME_SECONDS = 2
 _TICK_SECONDS = 5
 _STUCK_SECONDS = 45
 # These do not show that the daemon knows of the frozen gateways. After a revert to a snapshot it does not.
-_ASKED_OF_ANY_GUEST = frozenset(
-    kind.__name__ for kind in (guest.Hello, guest.Discover, guest.GetMemory, idle.GetUsage, idle.GetSchedule)
-)
+_ASKED_OUTSIDE_PARKS = frozenset(kind.__name__ for kind in (guest.Hello, idle.GetUsage))
+_ASKED_OF_ANY_GUEST = _ASKED_OUTSIDE_PARKS | {
+    kind.__name__ for kind in (guest.Discover, guest.GetMemory, idle.GetSchedule)
+}
 
 
 class _Server:
@@ -36,13 +37,15 @@ class _Server:
         self._handlers, self._head_start = requests.handlers(), requests.head_start
         self._last_tick = time.monotonic()
         self._silent_seconds = 0.0
+        self._daemon_is_parking = False
 
     def tick(self) -> None:
+        """A daemon that has only stalled may still have copies with writes to bring home, so it is waited for."""
         # Only time in which the guest ran counts, even if its clock leaps over a pause.
         self._silent_seconds += min(time.monotonic() - self._last_tick, _TICK_SECONDS + 1)
         self._last_tick = time.monotonic()
         self._head_start.seconds_left()
-        if self._silent_seconds > ABANDONED_SECONDS:
+        if self._silent_seconds > ABANDONED_SECONDS and not self._daemon_is_parking:
             self._silent_seconds = 0
             if groups.frozen_groups():
                 log.error("the daemon has left the gateways frozen for %d s: thawing them", ABANDONED_SECONDS)
@@ -58,6 +61,12 @@ class _Server:
 
     def converse(self, channel: int) -> None:
         """Until the daemon hangs up."""
+        try:
+            self._converse(channel)
+        finally:
+            self._daemon_is_parking = False
+
+    def _converse(self, channel: int) -> None:
         reader = framing.Reader(_REQUEST_LIMIT_BYTES)
         while True:
             self.tick()
@@ -72,6 +81,9 @@ class _Server:
                 _write(channel, framing.answer(frame, self._handlers, log.exception))
                 if frame.kind not in _ASKED_OF_ANY_GUEST:
                     self._last_tick, self._silent_seconds = time.monotonic(), 0
+                    self._daemon_is_parking = frame.kind != guest.Finish.__name__
+                elif frame.kind in _ASKED_OUTSIDE_PARKS:
+                    self._daemon_is_parking = False
 
 
 def _write(channel: int, data: bytes) -> None:

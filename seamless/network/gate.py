@@ -17,6 +17,7 @@ from seamless.protocol.tracer import Datagram
 
 # More than this through a connection that is about to be copied is no keep-alive.
 _KEEPALIVE_BUDGET_BYTES = 16 << 10
+STALLED = "a stall so long that the guest may have given it up"
 _REHEARSAL_MAC = bytes.fromhex("025ea31e5500")
 
 
@@ -44,6 +45,7 @@ class Gate:
         self._candidate_bytes = 0
         self._asleep = self._running_briefly = self._sink_dismissed = False
         self._watching = True
+        self.copies_may_speak: Callable[[], bool] = lambda: True
         self.conversations = Conversations()
         self.sink_seeks: set[str] = set()  # neighbours whose MAC address its datagrams are waiting for
         self.replied = threading.Event()  # the VM has sent data since it woke
@@ -154,6 +156,8 @@ class Gate:
         changes_state = packet.flags & (FIN | RST | URG) or packet.opens
         if self._heartbeats.over(packet) or (token in self._in_sink and changes_state):
             self._on_activity(packet.describe())
+        elif token in self._in_sink and not self.copies_may_speak():
+            self._on_activity(STALLED)
         elif token in self._in_sink and not self._hold.has(token):
             if packet.kind is Kind.UDP:
                 self._datagrams.append(held)

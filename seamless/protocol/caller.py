@@ -77,6 +77,11 @@ class Caller:
                     return frame
         raise ConnectionResetError("it closed the connection")
 
+    def close_unless_busy(self) -> None:
+        if self._lock.acquire(blocking=False):
+            self.close()
+            self._lock.release()
+
     def close(self) -> None:
         link, self._socket = self._socket, None
         if link:

@@ -11,7 +11,8 @@ from seamless.protocol.state import Delta
 AGENT_PROTOCOL = 1
 CHANNEL_NAME = "org.seamless.agent.0"
 READ_LIMIT_BYTES = 2 << 20
-# A guest that runs this long with frozen gateways and no word from the daemon thaws them.
+# A guest that runs this long with frozen gateways and no word from the daemon may thaw them. Since the release after
+# the first, it does so only once the daemon has hung up, or has shown that it knows of no park.
 ABANDONED_SECONDS = 60
 CRIU_GRACE_SECONDS = 5  # for a dump that was called off at its deadline to end by itself
 

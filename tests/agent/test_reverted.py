@@ -105,3 +105,19 @@ def test_only_a_parks_own_requests_put_the_abandonment_off(gateway, token, monke
         agent.join()
     assert outcome is thaws
     assert not thaws or gateway.was_aborted()
+
+
+def test_a_daemon_that_has_only_stalled_is_waited_for_until_it_hangs_up(gateway, token, monkeypatch):
+    monkeypatch.setattr(server, "ABANDONED_SECONDS", 0.1)
+    monkeypatch.setattr(server, "_TICK_SECONDS", 0.02)
+    (daemon, channel), agent = socket.socketpair(), server._Server(keep_clock=True)
+    conversation = threading.Thread(target=agent.converse, args=(channel.fileno(),))
+    with channel, daemon:
+        daemon.sendall(framing.encode(1, Read("/dev/null", 0, 0)))
+        conversation.start()
+        was_thawed = wait_until(lambda: not groups.frozen_groups(), 0.5)
+        daemon.shutdown(socket.SHUT_WR)
+        conversation.join()
+    assert not was_thawed
+    agent.tick()
+    assert gateway.was_aborted()

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +13,8 @@ from seamless.client import Refused, RolledBack, SeamlessError, UnknownVm
 from seamless.lab import layout
 from seamless.linux.programs import run
 from seamless.protocol.api import STRATEGIES
-from tests.driving import ask, eventually, supervisor_stopped
+from seamless.protocol.guest import ABANDONED_SECONDS
+from tests.driving import ask, eventually, read_until, supervisor_stopped
 from tests.leaks import assert_nothing_left, leftovers
 from tests.process.points import park_points, wake_points
 from tests.process.traffic import NumberedTraffic
@@ -235,6 +237,28 @@ def test_input_on_another_descriptor_turns_the_park_round(host, vm):
         with pytest.raises(RolledBack, match="turned round by input for sshd-session"):
             parking.result()
     login.expect(b"lateoutput")
+
+
+@pytest.mark.long
+def test_a_daemon_that_stalls_late_in_a_park_loses_no_write(host, vm):
+    vm.start_gateway("store.py", "epoll")
+    link = vm.connect(7000)
+    link.settimeout(150)
+    host.arm("park.guard.before", 3)
+    with ThreadPoolExecutor() as pool:
+        parking = pool.submit(vm.park)
+        eventually(lambda: host.fired("park.guard.before"))
+        assert ask(link, "set before yes") == "stored"
+        host.process.send_signal(signal.SIGSTOP)
+        try:
+            link.sendall(b"set meanwhile yes\n")
+            time.sleep(ABANDONED_SECONDS + 10)
+        finally:
+            host.process.send_signal(signal.SIGCONT)
+        with pytest.raises(RolledBack, match="a stall so long"):
+            parking.result()
+    assert read_until(link) == b"stored\n"
+    assert [ask(link, f"get {key}") for key in ("before", "meanwhile")] == ["yes", "yes"]
 
 
 @pytest.mark.long

@@ -21,6 +21,7 @@ def run_briefly(cycle: Cycle, cause: str, spent_seconds: float) -> float:
         cycle.triggers.wake_for("upkeep", cause)
         return 0
     started, steps = time.monotonic(), cycle.strategy.steps
+    cycle.guest.note_paused(False)
     cycle.machine.resume()
     cycle.traffic.gate.run_briefly()
     cycle.traffic.gate.replied.wait(_ANSWER_SECONDS)

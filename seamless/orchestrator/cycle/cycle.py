@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import logging
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from seamless.config.settings import VmSettings
 from seamless.hypervisor.machine import Hardware, Machine
+from seamless.network.gate import STALLED
 from seamless.orchestrator.cycle.host import Host
 from seamless.orchestrator.cycle.state import Course, State
 from seamless.orchestrator.cycle.steps.step import Step
@@ -54,6 +56,7 @@ class Cycle:
         self.traffic = Traffic(vm.name, host.diversions(record.hardware), record.plan, settings, self.triggers)
         self.sink = VmSink(host.sites, self.log)
         self.copies = Copies(self.log, self.sink, self.traffic.gate, self.guest, settings)
+        self.traffic.gate.copies_may_speak = lambda: time.monotonic() < self.guest.frozen_until
         for nic in self.traffic.nics:
             nic.has_tap = lambda: self.guest.hardware.is_alive()
 
@@ -64,6 +67,8 @@ class Cycle:
         """Called between the small pieces of a park. Raises `TurnedRound` if the VM is wanted."""
         if not self.triggers.first and not self.log.record.groups:  # Frozen originals should not have to wait.
             self.host.admission.yield_to_wakes(lambda: self.triggers.first is not None)
+        if self.log.record.groups and not self.traffic.gate.copies_may_speak():
+            self.triggers.wake_for("failure", STALLED)
         if self.triggers.first:
             raise TurnedRound
 

@@ -28,7 +28,7 @@ def watch(cycle: Cycle) -> None:
                 ran_seconds += run_briefly(cycle, cause, ran_seconds)
         elif has_news:
             has_news = False
-            _notice_interference(cycle)
+            notice_interference(cycle)
         elif has_news := triggers.attention.wait(_until_next_look(cycle.log.record)):
             triggers.attention.clear()
 
@@ -57,7 +57,7 @@ def _until_next_look(record: ParkRecord) -> float | None:
     return min(waits, default=None)
 
 
-def _notice_interference(cycle: Cycle) -> None:
+def notice_interference(cycle: Cycle) -> None:
     with contextlib.suppress(SeamlessError):  # libvirtd is away, and the VM has not changed for that.
         try:
             state = cycle.machine.state()

@@ -8,6 +8,7 @@ from seamless.network.diversion import TAP_PREFIXES
 from seamless.network.plan import Plan, flow_of
 from seamless.orchestrator.cycle.cycle import Cycle, Vm
 from seamless.orchestrator.cycle.host import Host
+from seamless.orchestrator.cycle.parked_monitor import notice_interference
 from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.cycle.steps.cap import PushOut
 from seamless.orchestrator.cycle.steps.divert import Divert
@@ -49,7 +50,8 @@ def take_over(cycle: Cycle) -> None:
         raise TurnedRound
     if record.strategy not in STRATEGIES:
         raise SeamlessError(f"this release does not know its strategy, {record.strategy}")
-    for group in record.groups:
+    notice_interference(cycle)  # A guest that has run meanwhile may have thawed its originals.
+    for group in record.groups if not cycle.triggers.first else ():
         gate.hand_over(group.token)
 
 

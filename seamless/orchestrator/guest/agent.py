@@ -1,6 +1,8 @@
 """A guest that runs our agent."""
 
+import math
 import time
+from typing import TypeVar
 
 from seamless.hypervisor.machine import Hardware
 from seamless.orchestrator.guest.agent_link import AgentLink
@@ -11,8 +13,10 @@ from seamless.protocol.idle import GetSchedule, GetUsage, IgnoreRules, Schedule,
 from seamless.protocol.inventory import Inventory
 from seamless.protocol.state import Delta, Snapshot
 
+T = TypeVar("T")
 _DISCOVER_SECONDS = 45  # The first time, this includes CRIU's self-test.
 _BRIEF_SECONDS = 10
+_LEASE_SECONDS = messages.ABANDONED_SECONDS - 10
 
 
 class AgentGuest(Guest):
@@ -26,6 +30,18 @@ class AgentGuest(Guest):
     def follow(self, hardware: Hardware) -> None:
         super().follow(hardware)
         self._link.use(hardware.agent_channel, hardware.pid)
+
+    def _ask_in_park(self, request: object, reply: type[T], timeout_seconds: float = 30) -> T:
+        """The agent counts its patience from each such request. Once that may have run out, nothing renews it."""
+        asked_at = time.monotonic()
+        answer = self._link.ask(request, reply, timeout_seconds)
+        if time.monotonic() < self.frozen_until:
+            self.frozen_until = asked_at + _LEASE_SECONDS
+        return answer
+
+    def note_paused(self, is_paused: bool) -> None:
+        if time.monotonic() < self.frozen_until:
+            self.frozen_until = math.inf if is_paused else time.monotonic() + _LEASE_SECONDS
 
     def check(self) -> None:
         self._link.greet()
@@ -47,10 +63,10 @@ class AgentGuest(Guest):
         self._link.tell(messages.BeforePark())
 
     def probe_peers(self) -> None:
-        self._link.tell(messages.ProbePeers())
+        self._ask_in_park(messages.ProbePeers(), messages.Done)
 
     def last_activity(self) -> str:
-        return self._link.ask(messages.Confirm(), messages.Confirmation).activity[:200]
+        return self._ask_in_park(messages.Confirm(), messages.Confirmation).activity[:200]
 
     def set_clock(self, timeout_seconds: float) -> None:
         self._clock_is_behind = True
@@ -66,19 +82,19 @@ class AgentGuest(Guest):
         self._link.tell(messages.WarmUp())
 
     def checkpoint(self, request: messages.Checkpoint, timeout_seconds: float) -> Snapshot:
-        return self._link.ask(request, Snapshot, timeout_seconds)
+        return self._ask_in_park(request, Snapshot, timeout_seconds)
 
     def read(self, source: str, offset: int, length: int, timeout_seconds: float) -> bytes:
         return self._link.ask(messages.Read(source, offset, length), messages.Chunk, timeout_seconds).data
 
     def hand_over(self, token: str, timeout_seconds: float) -> None:
-        self._link.tell(messages.HandOver(token), timeout_seconds)
+        self._ask_in_park(messages.HandOver(token), messages.Done, timeout_seconds)
 
     def graft(self, token: str, delta: Delta, timeout_seconds: float) -> None:
         self._link.tell(messages.Graft(token, delta), timeout_seconds)
 
     def prepare_rehearsal(self, token: str) -> Delta:
-        return self._link.ask(messages.PrepareRehearsal(token), Delta)
+        return self._ask_in_park(messages.PrepareRehearsal(token), Delta)
 
     def rehearse_serving(self) -> None:
-        self._link.tell(messages.Rehearse())
+        self._ask_in_park(messages.Rehearse(), messages.Done)

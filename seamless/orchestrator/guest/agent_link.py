@@ -1,6 +1,7 @@
 """The daemon's side of a guest's agent, which is not trusted: every answer is bounded in size and time."""
 
 import contextlib
+import time
 from typing import TypeVar
 
 from seamless.protocol import guest
@@ -10,19 +11,25 @@ from seamless.protocol.errors import Refused
 T = TypeVar("T")
 _REPLY_LIMIT_BYTES = 16 << 20
 _GREETING_ATTEMPTS = 2
+_IDLE_SECONDS = 30
 _GREETING_SECONDS = 3.0  # Longer than the agent waits for the rest of a frame that a killed daemon left.
 
 
 class AgentLink:
     def __init__(self, vm: str) -> None:
         self._caller = Caller("", f"the agent in {vm}", _REPLY_LIMIT_BYTES)
-        self._qemu_pid = 0
+        self._qemu_pid, self._asked_at = 0, 0.0
         self._cure = f"install it with `seamless agent install {vm}`"
 
     def use(self, channel: str, qemu_pid: int) -> None:
         if (channel, qemu_pid) != (self._caller.path, self._qemu_pid):
             self._caller.close()
             self._caller.path, self._qemu_pid = channel, qemu_pid
+
+    def hang_up(self) -> None:
+        """A guest that was reverted to a snapshot from the middle of a park then knows that this park is over."""
+        if time.monotonic() - self._asked_at > _IDLE_SECONDS:
+            self._caller.close_unless_busy()
 
     def greet(self) -> guest.Greeting:
         for _ in range(_GREETING_ATTEMPTS):
@@ -38,6 +45,7 @@ class AgentLink:
     def ask(self, request: object, reply: type[T], timeout_seconds: float = 30) -> T:
         if not self._caller.path:
             raise Refused(f"it has no channel for the agent; {self._cure}")
+        self._asked_at = time.monotonic()
         return self._caller.call(request, reply, timeout_seconds)
 
     def tell(self, request: object, timeout_seconds: float = 30) -> None:

@@ -2,6 +2,7 @@
 
 import abc
 import enum
+import math
 
 from seamless.hypervisor.machine import Hardware
 from seamless.protocol.guest import Checkpoint, Memory
@@ -27,6 +28,7 @@ class Guest(abc.ABC):
 
     def __init__(self, hardware: Hardware) -> None:
         self.was_reset = False
+        self.frozen_until = math.inf  # on the monotonic clock. Until then it has surely not thawed its originals.
         self.follow(hardware)
 
     def follow(self, hardware: Hardware) -> None:
@@ -70,6 +72,9 @@ class Guest(abc.ABC):
         """Undo whatever is left of the park in it, and run its hooks."""
 
     # With `COPIES`:
+
+    def note_paused(self, is_paused: bool) -> None:  # noqa: B027
+        """A paused guest thaws nothing."""
 
     def warm_up(self) -> None:
         raise NotImplementedError

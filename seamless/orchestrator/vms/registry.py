@@ -139,6 +139,8 @@ class Registry:
         with contextlib.suppress(SeamlessError):  # libvirtd is away.
             for entry in self.all():
                 entry.forget_facts()
+                if not entry.lifecycle.cycle:
+                    entry.vm.agent.hang_up()
                 if not (cycle := entry.lifecycle.away):
                     entry.memory_bytes()  # These two are fetched now, so that no request has to.
                     entry.awake_bytes()

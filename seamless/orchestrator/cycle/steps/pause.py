@@ -33,6 +33,8 @@ class Pause(Step):
             self.log.update(parked_at=time.time())
             self.machine.mark(parked=True)
         self.machine.pause()
+        self.guest.note_paused(True)
+        self.proceed()
 
     def undo(self) -> None:
         if self.guest.hardware.is_alive():

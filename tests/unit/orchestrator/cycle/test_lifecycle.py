@@ -6,12 +6,16 @@ import random
 import threading
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from seamless.linux import procfs
+from seamless.orchestrator.cycle import cycle as cycle_module
 from seamless.orchestrator.cycle import parked_monitor, strategies
 from seamless.orchestrator.cycle.cycle import Vm
+from seamless.orchestrator.guest import agent
+from seamless.protocol import guest
 from seamless.protocol.api import STRATEGIES
 from seamless.protocol.errors import Refused, RolledBack
 from seamless.swap_suspend import working_set
@@ -175,3 +179,24 @@ def test_concurrent_parks_wakes_traffic_and_faults_end_with_the_vm_running(world
     world.lifecycle.wake("the end")
     assert errors == []
     world.assert_all_is_undone()
+
+
+@pytest.mark.parametrize("point", ["park.guard.before", "agent.Confirm", "libvirt.paused"])
+@pytest.mark.parametrize("client", [True, False])
+def test_a_park_that_the_guest_may_have_given_up_cannot_go_on(world, monkeypatch, point, client):
+    clock, fed = SimpleNamespace(**vars(time)), []
+
+    def stall(name):
+        if name == point:
+            clock.monotonic = lambda: time.monotonic() + guest.ABANDONED_SECONDS
+            if client:
+                world.send(22)
+                fed.extend(world.delivered)
+
+    for module in (agent, cycle_module):
+        monkeypatch.setattr(module, "time", clock)
+    world.on_point = stall
+    with pytest.raises(RolledBack, match="a stall so long"):
+        world.park("ram")
+    world.assert_all_is_undone()
+    assert fed == []
