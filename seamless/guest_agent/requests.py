@@ -32,6 +32,7 @@ class Requests:
         self._keep_clock = keep_clock
         self.head_start = HeadStart()
         self._finished = False
+        self._keepalives: tuple[guest.Keepalive, ...] = ()
         self._gateways: tuple[int, ...] = ()
         self._listening: frozenset[int] = frozenset()
 
@@ -47,7 +48,7 @@ class Requests:
             guest.WarmUp: done(lambda _: trial_dump()),
             guest.Checkpoint: _checkpoint,
             guest.HandOver: done(_hand_over),
-            guest.ProbePeers: done(lambda _: probe_peers(_frozen_inodes())),
+            guest.ProbePeers: done(self._probe_peers),
             guest.PrepareRehearsal: _prepare_rehearsal,
             guest.Rehearse: done(self._rehearse),
             guest.Confirm: self._confirm,
@@ -73,12 +74,15 @@ class Requests:
         graft.finish()  # A snapshot that was taken during an earlier park brings its frozen originals back.
         hooks.before_park()
 
+    def _probe_peers(self, _: guest.ProbePeers) -> None:
+        self._keepalives = probe_peers(_frozen_inodes())
+
     def _rehearse(self, _: guest.Rehearse) -> None:
         relax()
         rehearsal.rehearse(self._gateways)
 
     def _confirm(self, _: guest.Confirm) -> guest.Confirmation:
-        confirmation = guest.Confirmation(self._activity())
+        confirmation = guest.Confirmation(self._activity(), self._keepalives)
         hurry(AGENT_PRIORITY)
         if not (confirmation.activity or self._keep_clock):
             self.head_start.give(self._gateways)

@@ -1,34 +1,82 @@
-"""What the gate has seen of each flow: enough to answer a keep-alive probe, or to reset a connection."""
+"""What the gate has seen of each flow: enough to answer or send a keep-alive probe, or to reset a connection."""
 
+import math
 import time
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from seamless.network.frames import ACK, FIN, RST, SYN, Flow, Kind, Packet, tcp_reply
+from seamless.network.diversion import Diversion
+from seamless.network.frames import ACK, FIN, RST, SYN, Flow, Kind, Packet, parse, tcp_reply
 from seamless.network.hold import Held
+from seamless.protocol.guest import Keepalive
 
-_MOST_FLOWS = 20_000
+_MOST_FLOWS = 50_000
 _FIRST_CLIENT_PORT = 1024
 _BURST_SECONDS = 1.0
+_HEADER_BYTES = 128
 
 
 @dataclass(frozen=True)
-class _Acknowledged:
-    ack: int
-    window: int
-    timestamp: int | None
+class QuietConnection:
+    """A guarded connection as the gate last saw it. The journal stores this, for the next daemon's gate."""
+
+    sent: str  # the headers of the VM's last segment, in hexadecimal
+    heard: str = ""  # the peer's last bare acknowledgement, if the VM would probe the peer
+    idle_seconds: int = 0  # and how often
 
 
 class Conversations:
     def __init__(self) -> None:
         # The last segment that left on each flow; None for UDP, and for the address of a pinger that was answered.
-        self.sent: dict[Flow | str, _Acknowledged | None] = {}
+        self.sent: dict[Flow | str, Packet | None] = {}
+        self._heard: dict[Flow, Packet] = {}
+        self._probed: dict[int, list[Held]] = {}  # by their period
+        self._due_at: dict[int, float] = {}
         self._last_for_sink: dict[Flow, Held] = {}
         self.moved: set[Flow] = set()  # in the sink
 
     def note_sent(self, packet: Packet) -> None:
         key = packet.destination if packet.kind is Kind.ICMP else packet.outbound_flow()
         if len(self.sent) < _MOST_FLOWS or key in self.sent:
-            self.sent[key] = _Acknowledged(packet.ack, packet.window, packet.timestamp) if packet.flags & ACK else None
+            headers = replace(packet, frame=packet.frame[:_HEADER_BYTES], payload=b"") if packet.length else packet
+            self.sent[key] = headers if packet.flags & ACK else None
+
+    def repeats_acknowledgement(self, packet: Packet) -> bool:
+        """Notes a bare acknowledgement, such as the answer to a probe. True if it tells the VM nothing new."""
+        if packet.kind is not Kind.TCP or packet.flags != ACK or packet.length or packet.tagged:
+            return False
+        if (flow := packet.inbound_flow()) not in self.sent:
+            return False
+        before, self._heard[flow] = self._heard.get(flow), packet
+        return before is not None and (before.ack, bool(before.window)) == (packet.ack, bool(packet.window))
+
+    def quiet(self, flows: Iterable[Flow], keepalives: Iterable[Keepalive]) -> Iterator[QuietConnection]:
+        longest_first = sorted(keepalives, key=lambda each: -each.idle_seconds)
+        periods = {(each.peer.address, each.peer.port): max(1, each.idle_seconds) for each in longest_first}
+        for flow in flows:
+            if (sent := self.sent[flow]) and not sent.flags & FIN:
+                heard, seconds = self._heard.get(flow), periods.get((flow.peer, flow.peer_port))
+                probing = (heard.frame[:_HEADER_BYTES].hex(), seconds) if heard and seconds else ()
+                yield QuietConnection(sent.frame[:_HEADER_BYTES].hex(), *probing)
+
+    def tend(self, nics: Sequence[Diversion], connections: Iterable[QuietConnection]) -> None:
+        """From now on answer the peers' probes on these, and send those of the VM."""
+        for connection in connections:
+            self.note_sent(sent := parse(bytes.fromhex(connection.sent)))
+            nic = next((nic for nic in nics if nic.mac == sent.frame[6:12]), None)
+            if nic and connection.idle_seconds:
+                self.repeats_acknowledgement(heard := parse(bytes.fromhex(connection.heard)))
+                self._probed.setdefault(connection.idle_seconds, []).append(Held(nic, heard))
+        self._due_at = {seconds: time.monotonic() + seconds for seconds in self._probed}
+
+    def probe_peers(self) -> float:
+        """Send the probes that are due, and return the seconds until the next."""
+        for seconds in [seconds for seconds, due_at in self._due_at.items() if due_at <= time.monotonic()]:
+            self._due_at[seconds] = time.monotonic() + seconds
+            for nic, heard in self._probed[seconds]:
+                if sent := self.sent.get(heard.inbound_flow()):
+                    nic.to_network(tcp_reply(heard, ACK, heard.ack - 1, sent.ack, sent.window, sent.timestamp))
+        return min(self._due_at.values(), default=math.inf) - time.monotonic()
 
     def note_for_sink(self, held: Held) -> None:
         self._last_for_sink[held.packet.inbound_flow()] = held

@@ -8,11 +8,12 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 
-from seamless.network.conversations import Conversations, HeartbeatMeter
+from seamless.network.conversations import Conversations, HeartbeatMeter, QuietConnection
 from seamless.network.diversion import Diversion
 from seamless.network.frames import FIN, RST, URG, Flow, Kind, Packet, arp_probe, is_wireguard_upkeep, parse
 from seamless.network.hold import MOST_FRAMES, Held, Hold
 from seamless.network.plan import Rules, Verdict
+from seamless.protocol.guest import Keepalive
 from seamless.protocol.tracer import Datagram
 
 # More than this through a connection that is about to be copied is no keep-alive.
@@ -104,6 +105,20 @@ class Gate:
             self._asleep, self._running_briefly = True, False
             self.replied.clear()
 
+    def quiet_connections(self, keepalives: Iterable[Keepalive]) -> tuple[QuietConnection, ...]:
+        with self._lock:
+            guarded = (flow for flow in self.conversations.sent if isinstance(flow, Flow) and flow not in self._tokens)
+            return tuple(self.conversations.quiet(guarded, keepalives))
+
+    def tend(self, nics: Sequence[Diversion], connections: Iterable[QuietConnection]) -> None:
+        with self._lock:
+            self.conversations.tend(nics, connections)
+
+    def probe_peers(self) -> float:
+        """Returns the seconds until it is to be called again."""
+        with self._lock:
+            return self.conversations.probe_peers()
+
     def run_briefly(self) -> None:
         """The VM runs, for upkeep alone. All else is treated as if it slept."""
         with self._lock:
@@ -141,6 +156,7 @@ class Gate:
             self._admit_copied(token, held)
         elif not self._asleep:
             nic.to_vm(packet.frame)
+            self.conversations.repeats_acknowledgement(packet)
             if packet.kind is Kind.NEIGHBOUR and (self._in_sink or self.sink_seeks):
                 self._to_sink(held)
             if self._watching and addressed and self._rules.judge(packet, ()) is Verdict.WAKE:
@@ -174,6 +190,8 @@ class Gate:
             if packet.kind is not Kind.NEIGHBOUR:
                 return
         reply = self.conversations.probe_reply(packet)
+        if not reply and self.conversations.repeats_acknowledgement(packet):
+            return
         if not reply and packet.kind is Kind.TCP and self._rules.ignores(packet.source):
             reply = self._answer_ignored(packet)
         verdict = self._rules.judge(packet, self.conversations.sent)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from seamless.protocol.state import Delta
+from seamless.protocol.state import Delta, Endpoint
 
 AGENT_PROTOCOL = 1
 CHANNEL_NAME = "org.seamless.agent.0"
@@ -124,8 +124,17 @@ class Confirm:
 
 
 @dataclass(frozen=True)
+class Keepalive:
+    """The guest probes its connections to this peer. NAT in the guest may hide their own end from the gate."""
+
+    peer: Endpoint
+    idle_seconds: int
+
+
+@dataclass(frozen=True)
 class Confirmation:
     activity: str  # what happened since the checkpoint that the sink cannot see; empty if nothing did
+    keepalives: tuple[Keepalive, ...] = ()  # of the connections that `ProbePeers` last found
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def watch(cycle: Cycle) -> None:
         elif has_news:
             has_news = False
             notice_interference(cycle)
-        elif has_news := triggers.attention.wait(_until_next_look(cycle.log.record)):
+        elif has_news := triggers.attention.wait(_until_next_look(cycle)):
             triggers.attention.clear()
 
 
@@ -50,11 +50,13 @@ def _is_due(record: ParkRecord) -> bool:
     return record.alarm_at is not None and record.alarm_at <= time.time()
 
 
-def _until_next_look(record: ParkRecord) -> float | None:
-    waits = [_REMOTE_LOOK_SECONDS] if record.sink_server else []
+def _until_next_look(cycle: Cycle) -> float:
+    record, waits = cycle.log.record, [threading.TIMEOUT_MAX, cycle.traffic.gate.probe_peers()]
+    if record.sink_server:
+        waits.append(_REMOTE_LOOK_SECONDS)
     if record.alarm_at is not None:
-        waits.append(min(record.alarm_at - time.time(), threading.TIMEOUT_MAX))
-    return min(waits, default=None)
+        waits.append(record.alarm_at - time.time())
+    return min(waits)
 
 
 def notice_interference(cycle: Cycle) -> None:

@@ -29,6 +29,7 @@ def take_over(cycle: Cycle) -> None:
     record, gate = cycle.log.record, cycle.traffic.gate
     cycle.step(PushOut).undo()  # A daemon that was killed in the middle of a squeeze left the cap on.
     gate.sleep()
+    gate.tend(cycle.traffic.nics, record.quiet)
     for group in record.groups:
         gate.hold(group.token, map(flow_of, group.sockets))
         gate.conversations.moved.update(map(flow_of, group.sockets))  # What moved before the restart is not known.

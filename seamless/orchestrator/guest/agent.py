@@ -16,6 +16,7 @@ from seamless.protocol.state import Delta, Snapshot
 T = TypeVar("T")
 _DISCOVER_SECONDS = 45  # The first time, this includes CRIU's self-test.
 _BRIEF_SECONDS = 10
+_PROBES_PER_SECOND = 100
 _LEASE_SECONDS = messages.ABANDONED_SECONDS - 10
 
 
@@ -62,11 +63,11 @@ class AgentGuest(Guest):
     def before_park(self) -> None:
         self._link.tell(messages.BeforePark())
 
-    def probe_peers(self) -> None:
-        self._ask_in_park(messages.ProbePeers(), messages.Done)
+    def probe_peers(self, count: int) -> None:
+        self._ask_in_park(messages.ProbePeers(), messages.Done, 30 + count / _PROBES_PER_SECOND)
 
-    def last_activity(self) -> str:
-        return self._ask_in_park(messages.Confirm(), messages.Confirmation).activity[:200]
+    def confirm(self) -> messages.Confirmation:
+        return self._ask_in_park(messages.Confirm(), messages.Confirmation)
 
     def set_clock(self, timeout_seconds: float) -> None:
         self._clock_is_behind = True

@@ -5,7 +5,7 @@ import enum
 import math
 
 from seamless.hypervisor.machine import Hardware
-from seamless.protocol.guest import Checkpoint, Memory
+from seamless.protocol.guest import Checkpoint, Confirmation, Memory
 from seamless.protocol.idle import IgnoreRules, Schedule, Usage
 from seamless.protocol.inventory import Inventory
 from seamless.protocol.state import Delta, Snapshot
@@ -58,12 +58,12 @@ class Guest(abc.ABC):
     def before_park(self) -> None:  # noqa: B027
         """Run its hooks."""
 
-    def probe_peers(self) -> None:  # noqa: B027
+    def probe_peers(self, count: int) -> None:  # noqa: B027
         """Send a frame on each connection, from which the gate learns to answer the peer's probes."""
 
-    def last_activity(self) -> str:
-        """Whatever has happened in it that should turn the park round."""
-        return ""
+    def confirm(self) -> Confirmation:
+        """Whether anything has happened in it that should turn the park round, and which peers it would probe."""
+        return Confirmation("")
 
     def set_clock(self, timeout_seconds: float) -> None:  # noqa: B027
         """May be called while it is still paused."""

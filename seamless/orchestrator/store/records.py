@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from seamless.hypervisor.machine import Hardware
 from seamless.linux import procfs
+from seamless.network.conversations import QuietConnection
 from seamless.network.plan import Plan
 from seamless.protocol.api import GatewayStatus, WakeReport
 from seamless.protocol.inventory import Interface, Socket
@@ -45,6 +46,7 @@ class ParkRecord:
     alarm_cause: str = ""
     sink_server: str = ""  # empty for this host
     cpu_weight: CpuWeight | None = None
+    quiet: tuple[QuietConnection, ...] = ()
     problem: str = ""  # why its wake waits for the operator
     boot_id: str = ""  # of the host when the park began
 

@@ -139,6 +139,12 @@ def no_delay(link, text):
     return link.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
 
 
+def probe(link, seconds):
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, int(seconds))
+    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return "on"
+
+
 def mute(link, _text):
     """Stop listening to every other connection, or start again."""
     for other in [each for each in connections if each is not link]:
@@ -167,6 +173,7 @@ COMMANDS = {
     "alarm": alarm,
     "no-delay": no_delay,
     "mute": mute,
+    "probe": probe,
 }
 
 

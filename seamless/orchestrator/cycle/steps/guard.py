@@ -21,4 +21,4 @@ class Guard(Step):
 
     def do(self) -> None:
         self.traffic.gate.expect(Rules(self.log.record.plan, self.settings.ignore_sources), ())
-        self.guest.probe_peers()
+        self.guest.probe_peers(len(self.log.record.plan.sockets))

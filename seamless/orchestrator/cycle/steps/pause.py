@@ -26,11 +26,13 @@ class Pause(Step):
     def do(self) -> None:
         # From here on nothing reaches the guest, so what it confirms stays true.
         self.traffic.gate.sleep()
-        if activity := self.guest.last_activity():
-            self.triggers.wake_for("traffic", activity)
+        confirmation = self.guest.confirm()
+        if confirmation.activity:
+            self.triggers.wake_for("traffic", confirmation.activity[:200])
         self.proceed()
         if not self.log.record.parked_at:  # After a brief run, the same park goes on.
-            self.log.update(parked_at=time.time())
+            self.log.update(parked_at=time.time(), quiet=self.traffic.gate.quiet_connections(confirmation.keepalives))
+            self.traffic.gate.tend(self.traffic.nics, self.log.record.quiet)
             self.machine.mark(parked=True)
         self.machine.pause()
         self.guest.note_paused(True)
