@@ -42,9 +42,9 @@ def probe_peers(except_inodes: Collection[int]) -> tuple[Keepalive, ...]:
                     is_on, idle_seconds = own = [link.getsockopt(*option) for option in _KEEPALIVE_OPTIONS]
                     if is_on:
                         keepalives.add(Keepalive(peer, idle_seconds))
-                    for option, value in zip(_KEEPALIVE_OPTIONS, own):
-                        restore.callback(link.setsockopt, *option, value)
-                        link.setsockopt(*option, 1)
+                    for (level, option), value in zip(_KEEPALIVE_OPTIONS, own):
+                        restore.callback(link.setsockopt, level, option, value)
+                        link.setsockopt(level, option, 1)
             # A probe leaves after one quiet second, and the kernel's timers may run an eighth late.
             time.sleep((1 - least_quiet_seconds) * 1.15 + 0.03)
     return tuple(keepalives)

@@ -5,6 +5,7 @@ therefore never short of memory, and a wake has no balloon to wait for. Only a b
 can fill any margin faster than the host could notice.
 """
 
+import math
 import re
 import time
 from collections.abc import Callable
@@ -35,32 +36,23 @@ def worthwhile_bytes(hardware: Hardware, guest: Memory) -> int:
         return 0
     free = min(guest.free_bytes, hardware.memory_bytes)
     backed_but_free = _backed_bytes(hardware.pid) - (hardware.memory_bytes - free)
-    spare = free - _reserve_bytes(hardware)
+    spare = free - max(_RESERVE_BYTES, hardware.memory_bytes // 32)
     return spare // _MIB * _MIB if min(backed_but_free, spare) > _WORTHWHILE_BYTES else 0
 
 
 def move(machine: Machine, left_bytes: int, proceed: Callable[[], None] = lambda: None) -> bool:
-    """False if the guest stopped following, as one without a balloon driver does. `proceed` may raise."""
+    """False if the guest stopped following, for want of a driver or because it needs the pages. `proceed` may raise."""
     machine.set_balloon(left_bytes)
-    last, moved_at = -1, time.monotonic()
+    nearest, moved_at = math.inf, time.monotonic()
 
     def settled() -> bool:
-        nonlocal last, moved_at
+        nonlocal nearest, moved_at
         proceed()
-        if (now := machine.balloon_bytes()) != last:
-            last, moved_at = now, time.monotonic()
-        return last == left_bytes or time.monotonic() - moved_at > _STALLED_SECONDS
+        if (distance := abs(machine.balloon_bytes() - left_bytes)) < nearest:
+            nearest, moved_at = distance, time.monotonic()
+        return not distance or distance > nearest or time.monotonic() - moved_at > _STALLED_SECONDS
 
-    return wait_until(settled, 600, every_seconds=0.1) and last == left_bytes
-
-
-def is_short(hardware: Hardware, guest: Memory) -> bool:
-    """Whether the guest has begun to use the pages that the balloon was to leave it."""
-    return guest.free_bytes < _reserve_bytes(hardware) // 2
-
-
-def _reserve_bytes(hardware: Hardware) -> int:
-    return max(_RESERVE_BYTES, hardware.memory_bytes // 32)
+    return wait_until(settled, 600, every_seconds=0.1) and not nearest
 
 
 def bytes_to_swap(hardware: Hardware, guest: Memory) -> int:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from seamless.hypervisor.machine import Machine
 from seamless.orchestrator.cycle.steps.step import Step
-from seamless.orchestrator.cycle.triggers import Triggers
 from seamless.orchestrator.guest.guest import Guest
 from seamless.orchestrator.store.park_log import ParkLog
 from seamless.swap_suspend import balloon
@@ -18,21 +17,15 @@ class Balloon(Step):
     vital = True
     machine: Machine
     guest: Guest
-    triggers: Triggers
     log: ParkLog
     proceed: Callable[[], None]
 
     def do(self) -> None:
         if spare_bytes := balloon.worthwhile_bytes(self.guest.hardware, self.guest.memory()):
             self.log.update(balloon_bytes=self.machine.balloon_bytes())
-            if not balloon.move(self.machine, self.log.record.balloon_bytes - spare_bytes, self._give_way):
+            if not balloon.move(self.machine, self.log.record.balloon_bytes - spare_bytes, self.proceed):
                 self.log.event("no_balloon", "the guest's balloon does not follow, so its free memory is swapped too")
             self.undo()
-
-    def _give_way(self) -> None:
-        if balloon.is_short(self.guest.hardware, self.guest.memory()):
-            self.triggers.wake_for("traffic", "the guest's need for its memory")
-        self.proceed()
 
     def undo(self) -> None:
         if self.log.record.balloon_bytes and self.guest.hardware.is_alive():
