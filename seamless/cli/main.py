@@ -45,6 +45,7 @@ app = typer.Typer(
 )
 app.command()(parking.park)
 app.command()(parking.wake)
+app.command()(parking.shutdown)
 app.command()(watching.status)
 app.command()(policy.policy)
 app.command()(watching.why)

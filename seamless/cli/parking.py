@@ -1,4 +1,4 @@
-"""`seamless park`, `wake` and `keep-awake`."""
+"""`seamless park`, `wake`, `shutdown` and `keep-awake`."""
 
 import enum
 import shlex
@@ -89,6 +89,22 @@ def wake(
     if not names and not as_json:
         say("No VM is parked.")
     _for_each(names, wake_one, as_json)
+
+
+def shutdown(
+    vms: Annotated[list[str], typer.Argument(metavar="VM...", help="Names in libvirt.", autocompletion=complete_vm)],
+    as_json: Json = False,
+) -> None:
+    """Ask a guest to shut down. Unlike `virsh shutdown`, this also works while the VM is parked."""
+
+    def shut_down_one(vm: str) -> None:
+        status = client().shutdown(vm)
+        if as_json:
+            print_json(status)
+        else:
+            say(f"{vm} was asked to shut down.")
+
+    _for_each(vms, shut_down_one, as_json)
 
 
 def keep_awake(

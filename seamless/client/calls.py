@@ -77,6 +77,10 @@ class Client:
         """Return when the VM serves."""
         return from_plain(VmStatus, self._call("wake", vm=vm))
 
+    def shutdown(self, vm: str) -> VmStatus:
+        """Wake the VM if it is parked, and ask its guest to shut down. Only the operator may."""
+        return from_plain(VmStatus, self._call("shutdown", vm=vm))
+
     def wake_or_save(self, *, progress: Callable[[Progress], None] | None = None) -> list[Unparked]:
         """End every park on the host, saving VMs to disk as far as they do not fit in memory. Only the operator may."""
         return list(from_plain(tuple[Unparked, ...], self._call("wake_or_save", progress)))

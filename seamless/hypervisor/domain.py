@@ -141,6 +141,13 @@ class Domain:
                 return pid
         raise SeamlessError(f"{_PID_FILES} does not name the QEMU of {self._name}; run the daemon on the VM's host")
 
+    def revision(self) -> int:
+        """libvirt has no event for a change to a device, such as that of a link's state."""
+        try:
+            return (_PID_FILES / f"{self._name}.xml").stat().st_mtime_ns
+        except OSError:
+            return 0
+
     def busy_with(self) -> str:
         with self._domain("get the jobs of") as domain:
             if domain.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE:
@@ -158,6 +165,10 @@ class Domain:
             except libvirt.libvirtError:
                 if _ACTIVE.get(domain.state()[0]) != "running":
                     raise
+
+    def shut_down(self) -> None:
+        with self._domain("shut down") as domain:
+            domain.shutdown()
 
     def save(self) -> None:
         with self._domain("save") as domain:

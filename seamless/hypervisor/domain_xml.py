@@ -31,6 +31,8 @@ def read_hardware(xml: str, pid: int) -> Hardware:
     for interface in domain.iterfind("devices/interface"):
         kind, mac = interface.get("type", ""), _attribute(interface, "mac", "address")
         bridge, tap = _attribute(interface, "source", "bridge"), _attribute(interface, "target", "dev")
+        if _attribute(interface, "link", "state") == "down":  # It carries nothing, so nobody may answer for it.
+            continue
         if kind in ("bridge", "network") and bridge and tap:
             filtered = any(interface.find(path) is not None for path in ("filterref", "vlan", "port[@isolated='yes']"))
             nics.append(Nic(mac, tap, bridge, _attribute(interface, "virtualport", "type") == "openvswitch", filtered))

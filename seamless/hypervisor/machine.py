@@ -47,12 +47,18 @@ class Machine(Protocol):
 
     def hardware(self) -> Hardware: ...
 
+    def revision(self) -> int:
+        """Changes whenever the running VM's hardware may have. Asks nobody, and never raises."""
+
     def busy_with(self) -> str:
         """A job, such as a migration or a backup, that a park would disturb."""
 
     def pause(self) -> None: ...
 
     def resume(self) -> None: ...
+
+    def shut_down(self) -> None:
+        """Ask the running guest to."""
 
     def save(self) -> None: ...
 

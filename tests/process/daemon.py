@@ -70,6 +70,9 @@ class Namespace:
     def memory_bytes(self):
         return self.hardware().memory_bytes
 
+    def revision(self):
+        return 0
+
     def busy_with(self):
         return ""
 

@@ -117,6 +117,9 @@ class Machine:
     def hardware(self):
         return Hardware(self._uuid, 0, self.memory_bytes(), (), "", False)
 
+    def revision(self):
+        return 0
+
     def busy_with(self):
         return ""
 
@@ -136,6 +139,10 @@ class Machine:
 
     def resume(self):
         self._become("running")
+
+    def shut_down(self):
+        self._check_at_rest()
+        self._become("stopped")
 
     def restore_paused(self):
         if self._host.disk_is_gone:

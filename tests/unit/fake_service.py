@@ -72,6 +72,9 @@ class FakeService:
         self.vms[name] = replace(self._running(name), wakes=wakes, last_wake=WakeReport("asked for", 0.08))
         return self.vms[name]
 
+    def shutdown(self, name):
+        return self.status(name)
+
     def room_bytes(self):
         return self.room
 

@@ -69,6 +69,9 @@ class Machine(Part):
     def state(self):
         return self.now
 
+    def revision(self):
+        return 0
+
     def busy_with(self):
         return ""
 

@@ -13,9 +13,10 @@ import pytest
 from seamless.client import Client
 from seamless.lab import guests, images, layout
 from seamless.linux import procfs
+from seamless.linux.programs import ProgramFailed
 from seamless.sink.image import SUITE
 from seamless.swap_suspend.cpu_weight import CpuWeight
-from tests.driving import ask, eventually, supervisor_stopped
+from tests.driving import ask, eventually, on_client, supervisor_stopped
 from tests.leaks import assert_nothing_left
 from tests.vm.real_vm import PATIENT, seamless, short_of_memory, virsh
 
@@ -172,6 +173,42 @@ def test_a_policy_follows_a_renamed_vm_and_not_its_name(shared_lab, tmp_path):
     for name in ("web", "shop"):
         virsh("undefine", name)
     eventually(lambda: api.names() == ["vm1"], 10)
+
+
+def test_a_vm_whose_link_is_set_down_stops_answering_also_in_its_next_park(vm):
+    def set_link(state):
+        virsh("domif-setlink", vm.name, vm.station.mac, state)
+        assert "the state of a link" in vm.woke()
+
+    vm.park(strategy="ram")
+    vm.opened.callback(virsh, "domif-setlink", vm.name, vm.station.mac, "up")
+    set_link("down")
+    vm.park(strategy="ram")
+    with pytest.raises(ProgramFailed):
+        on_client("ping", "-c2", "-W1", vm.name)
+    set_link("up")
+    assert " 200 " in vm.get()
+
+
+def test_a_vm_that_a_snapshot_has_read_back_is_trimmed_again(vm):
+    parked_bytes = vm.park().resident_bytes
+    virsh("snapshot-create-as", vm.name, "nightly")
+    vm.opened.callback(virsh, "snapshot-delete", vm.name, "nightly")
+    eventually(lambda: vm.events("trimmed"), 60)
+    assert vm.status().resident_bytes < parked_bytes + (32 << 20)
+    vm.stays_parked()
+
+
+@pytest.mark.long
+def test_a_parked_vm_is_shut_down_by_our_command_as_libvirt_refuses_it(vm, bridge_kind):
+    vm.park()
+    with pytest.raises(ProgramFailed, match="not running"):
+        virsh("shutdown", vm.name)
+    assert seamless("shutdown", vm.name).returncode == 0
+    vm.await_state("stopped", 180)
+    assert "shutdown" in virsh("domstate", "--reason", vm.name)
+    assert seamless("wake", vm.name).returncode == 1
+    guests.start_guest(vm.station, images.guest_image((), SUITE, print), 1024, bridge_kind, print)
 
 
 def test_no_park_starts_during_a_libvirt_job(vm):

@@ -89,6 +89,11 @@ class CallerView:
     def wake(self, name: str) -> VmStatus:
         return self._redact(self._service.wake(self._own(name)))
 
+    def shutdown(self, name: str) -> VmStatus:
+        self._own(name)
+        self.require_operator("shut a VM down")
+        return self._service.shutdown(name)
+
     def wake_or_save(self, progress: Callable[[Progress], None]) -> list[Unparked]:
         self.require_operator("save VMs to disk")
         return self._service.wake_or_save(progress)

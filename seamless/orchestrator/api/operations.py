@@ -16,7 +16,7 @@ from seamless.orchestrator.vms.registry import Registry
 from seamless.orchestrator.vms.reports import Reports
 from seamless.orchestrator.vms.wake_or_save import WakeOrSave
 from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, Unparked, VmStatus
-from seamless.protocol.errors import SeamlessError
+from seamless.protocol.errors import Refused, SeamlessError
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,16 @@ class Operations:
 
     def wake(self, name: str) -> VmStatus:
         self.registry.current(name).lifecycle.wake("a request to wake it")
+        if (status := self.status(name)).state in ("stopped", "paused"):
+            cure = f"virsh {'start' if status.state == 'stopped' else 'resume'} {name}"
+            raise Refused(f"{name} is not parked but {status.state}; run `{cure}`")
+        return status
+
+    def shutdown(self, name: str) -> VmStatus:
+        """libvirt refuses this for a paused VM. Returns once the guest has been asked."""
+        lifecycle = self.registry.current(name).lifecycle
+        with lifecycle.keep_awake("its shutdown"):
+            lifecycle.vm.machine.shut_down()
         return self.status(name)
 
     def room_bytes(self) -> int:

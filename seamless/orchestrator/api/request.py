@@ -8,7 +8,7 @@ from seamless.protocol.codec import from_plain
 from seamless.protocol.errors import BadMessage
 from seamless.protocol.peers import Arrival, Requester
 
-VM_OPERATIONS = ("park", "wake", "why", "policy", "keep_awake", "examine")
+VM_OPERATIONS = ("park", "wake", "shutdown", "why", "policy", "keep_awake", "examine")
 OPERATIONS = (*VM_OPERATIONS, "status", "names", "events", "reload", "wake_or_save", "fleet", "drain", "receive")
 MAX_TEXT_CHARACTERS = 255
 

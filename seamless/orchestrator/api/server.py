@@ -21,7 +21,7 @@ from seamless.protocol.errors import Refused, SeamlessError
 from seamless.service.workers import NoThread, Workers
 
 log = logging.getLogger(__name__)
-_FORWARDED_OPERATIONS = ("status", "park", "wake", "why", "policy")
+_FORWARDED_OPERATIONS = ("status", "park", "wake", "shutdown", "why", "policy")
 _VMS_PER_LINE = 1000
 
 
@@ -151,6 +151,8 @@ def _forward(request: Request, vm: str, peer: Peer, connection: Connection) -> o
             return peer.park(vm, strategy=request.strategy, dry_run=request.dry_run, progress=progress)
         case "wake":
             return peer.wake(vm)
+        case "shutdown":
+            return peer.shutdown(vm)
         case "why":
             return peer.why(vm)
         case "policy":
@@ -169,6 +171,8 @@ def _perform(request: Request, view: CallerView, fleet: FleetView, connection: C
             return view.park(vm, request.strategy, request.dry_run, lambda step: connection.offer("progress", step))
         case "wake":
             return view.wake(vm)
+        case "shutdown":
+            return view.shutdown(vm)
         case "why":
             return view.why(vm)
         case "policy":

@@ -4,13 +4,16 @@ import contextlib
 import threading
 import time
 
+from seamless.config.settings import MIB
 from seamless.orchestrator.cycle.brief_run import run_briefly
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.state import State
+from seamless.orchestrator.cycle.steps.trim import Trim
 from seamless.orchestrator.cycle.triggers import TurnedRound
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import SeamlessError, UnknownVm
 
+_GROWTH_BYTES = 32 * MIB
 _REMOTE_LOOK_SECONDS = 1.0  # A sink server must first have been silent for a while.
 
 
@@ -29,16 +32,36 @@ def watch(cycle: Cycle) -> None:
         elif has_news:
             has_news = False
             notice_interference(cycle)
+            _trim_again(cycle)
         elif has_news := triggers.attention.wait(_until_next_look(cycle)):
             triggers.attention.clear()
 
 
 def look_at(cycle: Cycle) -> None:
     """From another thread, for all that gives no event. Rousing each VM's thread would cost several times as much."""
-    record = cycle.log.record
-    # The wall clock may have been stepped.
-    if cycle.course.state is State.PARKED and not record.sink_server and (_is_due(record) or cycle.sink.trouble()):
+    if cycle.course.state is State.PARKED and (
+        _is_due(cycle.log.record)  # The wall clock may have been stepped.
+        or cycle.sink.trouble()
+        or cycle.machine.revision() != cycle.course.seen_revision
+        or _has_grown(cycle)
+    ):
         cycle.triggers.attention.set()
+
+
+def _has_grown(cycle: Cycle) -> bool:
+    cap, trimmed_bytes = cycle.log.record.cap, cycle.log.record.trimmed_bytes
+    return bool(cap and trimmed_bytes and cap.charged_bytes() > trimmed_bytes + _GROWTH_BYTES)
+
+
+def _trim_again(cycle: Cycle) -> None:
+    """A snapshot or a dump reads all of the VM's memory back."""
+    with contextlib.suppress(TurnedRound, SeamlessError):  # It stays parked all the same.
+        if _has_grown(cycle) and not cycle.machine.busy_with():
+            before_bytes = cycle.resident_bytes()[0]
+            cycle.log.note(trimmed_bytes=before_bytes)  # If swap is full, that is not tried every few seconds.
+            cycle.log.note(**cycle.step(Trim).do() or {})
+            sizes = f"{before_bytes // MIB} MiB, and has {cycle.resident_bytes()[0] // MIB} MiB again"
+            cycle.log.event("trimmed", f"something, such as a snapshot, read its memory: it had grown to {sizes}")
 
 
 def is_undisturbed(cycle: Cycle, state: str) -> bool:
@@ -61,9 +84,15 @@ def _until_next_look(cycle: Cycle) -> float:
 
 def notice_interference(cycle: Cycle) -> None:
     with contextlib.suppress(SeamlessError):  # libvirtd is away, and the VM has not changed for that.
+        revision = cycle.machine.revision()
         try:
             state = cycle.machine.state()
         except UnknownVm:
             state = "removed"
         if not is_undisturbed(cycle, state):
-            cycle.triggers.wake_for("outside", f"somebody else {'resumed' if state == 'running' else 'stopped'} it")
+            active = "started" if cycle.strategy.ends_qemu or not cycle.guest.hardware.is_alive() else "resumed"
+            deed = active if state in ("running", "paused") else "stopped"
+            cycle.triggers.wake_for("outside", f"somebody else {deed} it")
+        elif state == "paused" and cycle.machine.hardware().nics != cycle.guest.hardware.nics:
+            cycle.triggers.wake_for("outside", "somebody else changed its NICs, or the state of a link")
+        cycle.course.seen_revision = revision

@@ -42,6 +42,7 @@ class Course:
         self.state = state
         self.slept = state is State.PARKED  # The park was completed.
         self.is_lost = False  # Its saved state is gone.
+        self.seen_revision = 0  # of the parked VM's hardware
         self.failures = 0
         self.doing = "waiting for its turn"
         self.problem = ""  # the cause, and what the daemon still tries or the user can do

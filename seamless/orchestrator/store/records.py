@@ -47,6 +47,7 @@ class ParkRecord:
     sink_server: str = ""  # empty for this host
     cpu_weight: CpuWeight | None = None
     quiet: tuple[QuietConnection, ...] = ()
+    trimmed_bytes: int = 0  # what its cgroup was charged at the end of the park
     problem: str = ""  # why its wake waits for the operator
     boot_id: str = ""  # of the host when the park began
 

@@ -11,6 +11,7 @@ from seamless.linux import systemd
 from seamless.protocol.caller import Caller
 from seamless.protocol.tracer import TRACER_PROTOCOL, About, Notice
 from tests.unit.fake_fleet import eventually
+from tests.unit.fake_service import TENANT, TENANT_NAME, call_as
 
 
 def test_a_failed_restore_shows_everywhere_until_it_is_mended(host, monkeypatch, capsys):
@@ -70,3 +71,22 @@ def test_no_park_begins_while_the_host_shuts_down(host, monkeypatch, tmp_path, s
         host.daemon.parker._host.park("web", "it was idle")
     assert host.domains["web"].state == state
     assert host.events("park_failed") == ["cannot park web: the host is shutting down"] * (system == "stopping")
+
+
+def test_a_parked_vm_can_be_shut_down_by_the_operator_and_is_then_not_woken(host, monkeypatch):
+    host.define("web", "parked", owners=TENANT_NAME)
+    with monkeypatch.context() as tenant, pytest.raises(Refused, match="only the host's operator"):
+        call_as(tenant, TENANT)
+        host.client.shutdown("web")
+    assert host.client.shutdown("web").state == "stopped"
+    with pytest.raises(Refused, match="web is not parked but stopped; run `virsh start web`"):
+        host.client.wake("web")
+
+
+@pytest.mark.parametrize("state", ["paused", "running"])
+def test_a_start_of_a_vm_on_disk_is_called_that(host, state):
+    host.define("web", "parked", strategy="disk")
+    host.domains["web"].state = state
+    host.on_change("web")
+    eventually(lambda: host.events("woke"))
+    assert host.events("woke")[0].startswith("somebody else started it")

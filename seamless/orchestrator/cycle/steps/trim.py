@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from seamless.config.settings import MIB, VmSettings
 from seamless.linux import procfs
 from seamless.orchestrator.cycle.steps.cap import BULK_TARGET_BYTES, FLOOR_BYTES
-from seamless.orchestrator.cycle.steps.step import Step
+from seamless.orchestrator.cycle.steps.step import Made, Step
 from seamless.orchestrator.store.park_log import ParkLog
 from seamless.protocol.errors import SeamlessError
 from seamless.swap_suspend import working_set as pages
@@ -23,10 +23,10 @@ class Trim(Step):
     log: ParkLog
     proceed: Callable[[], None]
 
-    def do(self) -> None:
+    def do(self) -> Made:
         record = self.log.record
         if not (cap := record.cap):
-            return
+            return None
         pid = record.hardware.pid
         touched = pages.mapped_pages(pid)
         cap.squeeze(FLOOR_BYTES, self.proceed)
@@ -35,6 +35,7 @@ class Trim(Step):
         # They cannot be swapped, and those of a large guest would leave no room for the pages that it wakes with.
         most_bytes = self.settings.resident_target_bytes + max(0, _page_table_bytes(pid) - _COUNTED_PAGE_TABLE_BYTES)
         self.working_set.keep(pid, touched, lambda: cap.charged_bytes() + MIB < most_bytes)
+        return {"trimmed_bytes": cap.charged_bytes()}
 
 
 def _page_table_bytes(pid: int) -> int:
