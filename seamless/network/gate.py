@@ -18,6 +18,7 @@ from seamless.protocol.tracer import Datagram
 
 # More than this through a connection that is about to be copied is no keep-alive.
 _KEEPALIVE_BUDGET_BYTES = 16 << 10
+_IMPATIENT_SECONDS = 1.0
 STALLED = "a stall so long that the guest may have given it up"
 _REHEARSAL_MAC = bytes.fromhex("025ea31e5500")
 
@@ -47,6 +48,7 @@ class Gate:
         self._asleep = self._running_briefly = self._sink_dismissed = False
         self._watching = True
         self.copies_may_speak: Callable[[], bool] = lambda: True
+        self.gave_up: dict[Flow, float] = {}  # peers that closed, after their data had been held for this long
         self.conversations = Conversations()
         self.sink_seeks: set[str] = set()  # neighbours whose MAC address its datagrams are waiting for
         self.replied = threading.Event()  # the VM has sent data since it woke
@@ -170,6 +172,8 @@ class Gate:
             return
         # The sink's sockets stay established, so that there is one state to carry home.
         changes_state = packet.flags & (FIN | RST | URG) or packet.opens
+        if packet.flags & (FIN | RST) and (seconds := self._hold.kept_waiting(token, packet)) > _IMPATIENT_SECONDS:
+            self.gave_up.setdefault(packet.inbound_flow(), seconds)
         if self._heartbeats.over(packet) or (token in self._in_sink and changes_state):
             self._on_activity(packet.describe())
         elif token in self._in_sink and not self.copies_may_speak():

@@ -225,6 +225,16 @@ def test_a_full_disk_refuses_a_park_and_never_a_wake(host, vm):
         run(*layout.on_host(), "umount", "--lazy", state)
 
 
+def test_a_client_that_gives_up_during_a_park_is_reported(host, vm):
+    vm.start_sshd()
+    login = vm.login("-oServerAliveInterval=1", "-oServerAliveCountMax=2")
+    vm.policy(hold_deadline="20s")
+    host.arm("park.hand-over", 5)
+    with pytest.raises(RolledBack, match=r"The VM runs again, but 198\.18\.0\.2 port \d+ hung up after \d s"):
+        vm.park()
+    assert (login.process.wait(10), len(vm.events("connections_lost"))) == (255, 1)
+
+
 def test_input_on_another_descriptor_turns_the_park_round(host, vm):
     vm.start_sshd()
     login = vm.login()

@@ -47,6 +47,8 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
             )
         elif cycle.course.slept:
             cycle.log.event("stopped", f"it was stopped while it was parked ({report.cause})")
+        for flow, seconds in list(cycle.traffic.gate.gave_up.items()):
+            cycle.log.note_loss(f"{flow.peer} port {flow.peer_port} hung up after {seconds:.0f} s without an answer")
         if dropped := cycle.traffic.gate.dropped_frames:
             cycle.log.event("hold_full", f"{dropped} frames did not fit in the hold")
     with cycle.surviving("tidying up"):

@@ -65,7 +65,8 @@ class Lifecycle:
             ending = f"the park of {self.vm.name} was {course.undone}"
             if problem := course.problem:
                 raise SeamlessError(f"{ending}, and the VM is not as it was: {problem}")
-            raise RolledBack(f"{ending}. The VM runs as before")
+            outcome = f"again, but {'; '.join(cycle.log.losses[:3])}" if cycle.log.losses else "as before"
+            raise RolledBack(f"{ending}. The VM runs {outcome}")
 
     def recover(self, settings: VmSettings, find: Callable[[], ParkRecord | None]) -> None:
         """Take over a park that this daemon did not begin, unless one of its own is under way."""

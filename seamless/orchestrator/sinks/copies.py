@@ -124,7 +124,7 @@ class Copies:
         except NoAnswer as error:
             self._reset(group, f"{error}; it thaws its gateways once it runs again", everything=group.live)
         except SeamlessError as error:
-            self._log.event("connections_lost", f"the graft of {group.name} failed: {error}")
+            self._log.note_loss(f"the graft of {group.name} failed: {error}")
         faults.point("wake.grafted")
         self._release(group, exported)
 
@@ -159,9 +159,7 @@ class Copies:
             elif (timestamp := seen.timestamp(flow)) is not None:
                 changes.append(SocketDelta(socket.inode, timestamp=timestamp))
         if lost:
-            self._log.event(
-                "connections_lost", f"{group.name}'s connections with {', '.join(lost)} were reset: {cause}"
-            )
+            self._log.note_loss(f"{group.name}'s connections with {', '.join(lost)} were reset: {cause}")
         return Delta(sockets=tuple(changes))
 
     def discard(self, group: CopyGroup) -> None:

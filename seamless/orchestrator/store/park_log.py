@@ -17,6 +17,7 @@ class ParkLog:
     def __init__(self, journal: Journal, events: Events, vm_name: str, record: ParkRecord) -> None:
         self._journal, self._events = journal, events
         self.vm_name, self.record = vm_name, record
+        self.losses: list[str] = []
         self._lock = threading.RLock()
 
     def update(self, **changes: Any) -> None:
@@ -41,6 +42,10 @@ class ParkLog:
                 )
             )
         self.event("guarded", f"{group.name} is guarded: {reason}")
+
+    def note_loss(self, message: str) -> None:
+        self.losses.append(message)
+        self.event("connections_lost", message)
 
     def event(self, kind: str, message: str) -> None:
         self._events.add(self.vm_name, kind, message, self.record.hardware.uuid)
