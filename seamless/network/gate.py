@@ -48,6 +48,7 @@ class Gate:
         self._asleep = self._running_briefly = self._sink_dismissed = False
         self._watching = True
         self.copies_may_speak: Callable[[], bool] = lambda: True
+        self.on_intake: Callable[[Packet], None] = lambda _: None  # of each payload that goes to a copy
         self.gave_up: dict[Flow, float] = {}  # peers that closed, after their data had been held for this long
         self.conversations = Conversations()
         self.sink_seeks: set[str] = set()  # neighbours whose MAC address its datagrams are waiting for
@@ -179,6 +180,8 @@ class Gate:
         elif token in self._in_sink and not self.copies_may_speak():
             self._on_activity(STALLED)
         elif token in self._in_sink and not self._hold.has(token):
+            if packet.length:
+                self.on_intake(packet)
             if packet.kind is Kind.UDP:
                 self._datagrams.append(held)
             else:

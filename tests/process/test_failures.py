@@ -103,6 +103,18 @@ def test_when_the_copies_die_only_connections_that_moved_are_reset(vm, victim):
     assert ask(still, "get colour") == "white"  # The write that the copy acknowledged is gone.
 
 
+def test_a_write_is_carried_home_within_seconds_and_outlives_the_next_sink(vm):
+    vm.start_gateway("store.py", "epoll")
+    link = vm.connect(7000)
+    vm.park()
+    assert ask(link, "set colour black") == "stored"
+    eventually(lambda: len(vm.events("parked")) == 2)
+    assert vm.status().last_wake.cause.startswith("a copy took in TCP data from 198.18.0.2")
+    os.kill(sink_pid(), signal.SIGKILL)
+    eventually(lambda: len(vm.events("woke")) == 2)
+    assert ask(link, "get colour") == "black"
+
+
 def test_when_dockerd_dies_the_vm_wakes_with_its_connections(vm):
     vm.start_gateway("store.py", "epoll")
     link = vm.connect(7000)

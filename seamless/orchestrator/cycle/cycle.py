@@ -11,6 +11,7 @@ from typing import Any
 from seamless.config.settings import VmSettings
 from seamless.hypervisor.machine import Hardware, Machine
 from seamless.network.gate import STALLED
+from seamless.network.intake import Intake
 from seamless.orchestrator.cycle.host import Host
 from seamless.orchestrator.cycle.state import Course, State
 from seamless.orchestrator.cycle.steps.step import Step
@@ -39,6 +40,7 @@ class Vm:
     machine: Machine
     agent: AgentLink
     working_set: WorkingSet
+    intake: Intake = dataclasses.field(default_factory=Intake)
 
     def guest(self, hardware: Hardware) -> Guest:
         """The one place that decides what kind of guest it is."""
@@ -53,7 +55,9 @@ class Cycle:
         self.course = Course(vm.name, State.PARKED if record.state == State.PARKED else State.PARKING)
         self.triggers = Triggers()
         self.log = ParkLog(host.journal, host.events, vm.name, record)
-        self.traffic = Traffic(vm.name, host.diversions(record.hardware), record.plan, settings, self.triggers)
+        self.traffic = Traffic(
+            vm.name, host.diversions(record.hardware), record.plan, settings, self.triggers, vm.intake
+        )
         self.sink = VmSink(host.sites, self.log)
         self.copies = Copies(self.log, self.sink, self.traffic.gate, self.guest, settings)
         self.traffic.gate.copies_may_speak = lambda: time.monotonic() < self.guest.frozen_until

@@ -23,6 +23,8 @@ def watch(cycle: Cycle) -> None:
     while not triggers.first:
         if _is_due(cycle.log.record):
             triggers.wake_for("timer", cycle.log.record.alarm_cause)
+        elif triggers.intake and triggers.intake.at <= time.monotonic():
+            triggers.wake_for(triggers.intake.kind, triggers.intake.cause)
         elif trouble := cycle.sink.trouble():
             triggers.wake_for("failure", trouble)
         elif cause := triggers.upkeep:
@@ -75,6 +77,8 @@ def _is_due(record: ParkRecord) -> bool:
 
 def _until_next_look(cycle: Cycle) -> float:
     record, waits = cycle.log.record, [threading.TIMEOUT_MAX, cycle.traffic.gate.probe_peers()]
+    if intake := cycle.triggers.intake:
+        waits.append(intake.at - time.monotonic())
     if record.sink_server:
         waits.append(_REMOTE_LOOK_SECONDS)
     if record.alarm_at is not None:

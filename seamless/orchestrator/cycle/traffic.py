@@ -8,6 +8,7 @@ from seamless.config.settings import VmSettings
 from seamless.network.diversion import Diversion
 from seamless.network.frames import Packet
 from seamless.network.gate import Gate
+from seamless.network.intake import Intake
 from seamless.network.plan import Plan, Rules
 from seamless.network.probes import answer_probe
 from seamless.network.pump import Pump
@@ -17,7 +18,7 @@ from seamless.orchestrator.cycle.triggers import Triggers
 
 class Traffic:
     def __init__(
-        self, vm_name: str, nics: list[Diversion], plan: Plan, settings: VmSettings, triggers: Triggers
+        self, vm_name: str, nics: list[Diversion], plan: Plan, settings: VmSettings, triggers: Triggers, intake: Intake
     ) -> None:
         self._vm_name, self._settings = vm_name, settings
         self.nics = nics
@@ -28,7 +29,15 @@ class Traffic:
             triggers.need_upkeep,
             settings.heartbeat_max_bytes,
         )
+        self.gate.on_intake = functools.partial(self._judge_intake, intake, triggers)
         self.pump: Pump | None = None
+
+    def _judge_intake(self, intake: Intake, triggers: Triggers, packet: Packet) -> None:
+        settings = self._settings
+        on_own_port = {packet.source_port, packet.destination_port}.intersection(settings.keepalive_ports)
+        most_bytes = max(settings.keepalive_max_bytes, (on_own_port and settings.heartbeat_max_bytes) or 0)
+        if not intake.is_keepalive(packet, on_own_port, most_bytes, settings.keepalive_min_interval_seconds):
+            triggers.carry_home(f"a copy took in {packet.describe()}, which is carried home")
 
     def _answer_monitor(self, packet: Packet) -> bytes | None:
         probe = next((each for each in self._settings.probe_replies if each.port == packet.destination_port), None)

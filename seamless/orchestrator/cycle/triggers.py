@@ -4,6 +4,8 @@ import threading
 import time
 from dataclasses import dataclass, field
 
+CARRY_HOME_SECONDS = 8
+
 
 @dataclass(frozen=True)
 class Trigger:
@@ -19,6 +21,7 @@ class TurnedRound(Exception):
 class Triggers:
     def __init__(self) -> None:
         self.first: Trigger | None = None
+        self.intake: Trigger | None = None  # a wake that is due at its `at`
         self.upkeep = ""  # what the VM must briefly run for
         self.requested = False  # Somebody has asked for a wake, which makes a failed one try again.
         self.attention = threading.Event()  # set by all of these, and by news from the hypervisor
@@ -28,6 +31,12 @@ class Triggers:
         if not self.first or kind == "request":
             self.first = self.first or Trigger(kind, cause)
             self.requested |= kind == "request"
+            self.attention.set()
+
+    def carry_home(self, cause: str) -> None:
+        """A copy may hold a write. The wake comes a little later, so that a client in a conversation can finish."""
+        if not self.intake:
+            self.intake = Trigger("upkeep", cause, time.monotonic() + CARRY_HOME_SECONDS)
             self.attention.set()
 
     def need_upkeep(self, cause: str) -> None:

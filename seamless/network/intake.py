@@ -1,0 +1,30 @@
+"""Tell what a copy takes in from keep-alives. Anything else may be a write, which is lost if the sink is."""
+
+import math
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from seamless.network.frames import Flow, Kind, Packet
+
+_MOST_FLOWS = 1000
+_JITTER = 0.85
+
+
+@dataclass
+class Intake:
+    """One for each VM, so that what one park has learned of a connection serves the next."""
+
+    _last: dict[Flow, tuple[float, int, int]] = field(default_factory=dict)  # when, the size, the sequence number
+
+    def is_keepalive(self, packet: Packet, ports: Collection[int], most_bytes: int, least_seconds: float) -> bool:
+        """On `ports` any small payload is one. Elsewhere it must repeat the size of the last one, after a silence."""
+        flow, now = packet.inbound_flow(), time.monotonic()
+        if packet.length > most_bytes or flow.port in ports or flow.peer_port in ports:
+            return packet.length <= most_bytes
+        at, size, seq = self._last.pop(flow, (-math.inf, 0, -1))
+        self._last[flow] = now, packet.length, packet.seq
+        if len(self._last) > _MOST_FLOWS:
+            del self._last[next(iter(self._last))]
+        is_resent = packet.kind is Kind.TCP and packet.seq == seq
+        return is_resent or (packet.length == size and now - at >= least_seconds * _JITTER)
