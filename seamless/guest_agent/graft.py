@@ -10,6 +10,7 @@ import contextlib
 import logging
 import os
 import signal
+import time
 from collections.abc import Collection
 
 from seamless.guest_agent import groups, socket_table
@@ -19,10 +20,12 @@ from seamless.guest_agent.injection import Site, replay
 from seamless.linux import netlink, ptrace, sockets
 from seamless.linux.libc import PAGE_BYTES, Call
 from seamless.linux.memory import ProcessMemory
+from seamless.linux.waiting import wait_until
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.state import Delta, ProcessDelta, ReplayedCall, SocketDelta
 
 log = logging.getLogger(__name__)
+_MONOTONIC_COARSE, _MOST_LAG_SECONDS = 6, 1
 _CONNTRACK = "/proc/sys/net/netfilter/nf_conntrack_count"
 
 
@@ -47,6 +50,8 @@ def graft(token: str, delta: Delta) -> None:
 
 def _roll_forward(group: Group, delta: Delta) -> None:
     losses = _apply(group, delta)
+    # The copies' clock stood still, but for a few ticks. The guest's has almost always run for longer.
+    wait_until(lambda: time.clock_gettime_ns(_MONOTONIC_COARSE) >= (delta.monotonic_ns or 0), _MOST_LAG_SECONDS, 0.002)
     group.mark("grafted")
     thaw(group)
     if losses:

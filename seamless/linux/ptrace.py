@@ -49,6 +49,9 @@ class Registers(ctypes.Structure):
     def arguments(self) -> tuple[int, ...]:
         return (self.rdi, self.rsi, self.rdx, self.r10, self.r8, self.r9)
 
+    def set_argument(self, index: int, value: int) -> None:
+        setattr(self, ("rdi", "rsi", "rdx", "r10", "r8", "r9")[index], value)
+
     def rewind(self) -> None:
         """Step back to before the system call."""
         self.rip -= len(SYSCALL_INSTRUCTION)

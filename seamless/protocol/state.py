@@ -148,3 +148,4 @@ class Delta:
 
     processes: tuple[ProcessDelta, ...] = ()
     sockets: tuple[SocketDelta, ...] = ()
+    monotonic_ns: Optional[int] = None  # the latest that a copy has read

@@ -40,6 +40,7 @@ class Adopt:
     copies: tuple[Restored, ...]
     sockets: tuple[Lent, ...]
     inward_networks: tuple[str, ...]  # addresses that the guest reaches without its NICs, and the sink cannot
+    probed_ports: tuple[int, ...] = (22,)  # on which TCP's keep-alive probes can stand in for heartbeats
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Notice:
     token: str
     state: str  # "running"; "guard" once only a timer stopped it; "wake" once it needs the VM
     reason: str = ""
+    needs_time: bool = False  # No park of this VM can last while the gateway has this connection.
 
 
 @dataclass(frozen=True)

@@ -17,10 +17,14 @@ NUMBERS = {name: number for number, name in NAMES.items()}
 
 # These leave nothing but memory, registers and the signal mask, and the seccomp filter lets them through.
 ALWAYS = (
-    *("poll", "ppoll", "select", "pselect6", "epoll_wait", "epoll_pwait", "epoll_pwait2"),
-    *("nanosleep", "clock_nanosleep", "pause", "rt_sigsuspend", "restart_syscall", "sched_yield"),
-    *("clock_gettime", "clock_getres", "gettimeofday", "time", "getitimer", "getrandom", "rt_sigprocmask"),
+    *("pause", "rt_sigsuspend", "restart_syscall", "sched_yield"),
+    *("clock_getres", "getitimer", "getrandom", "rt_sigprocmask"),
 )
+# So do these, but the tracer keeps their time. Each wait is given with the place of its timeout among its arguments.
+CLOCKS = ("clock_gettime", "gettimeofday", "time")
+WAITS_IN_MILLISECONDS = {"poll": 2, "epoll_wait": 3, "epoll_pwait": 3}
+SLEEPS = {"nanosleep": 0, "clock_nanosleep": 2}
+WAITS = {**WAITS_IN_MILLISECONDS, **SLEEPS, "ppoll": 2, "select": 4, "pselect6": 4, "epoll_pwait2": 3, "futex": 3}
 # On a copied socket.
 RECEIVES = ("read", "readv", "recvfrom", "recvmsg", "recvmmsg")
 SENDS = ("write", "writev", "sendto", "sendmsg", "sendmmsg")
@@ -37,7 +41,9 @@ READABLE_OPTIONS = SETTABLE_OPTIONS | {(socket.SOL_SOCKET, socket.SO_ERROR), (so
 
 # Wait, wake, requeue, compare and requeue, wake-op, and the bitset forms: none writes a thread's number to memory.
 FUTEX_OPERATIONS = (0, 1, 3, 4, 5, 9, 10)
+FUTEX_WAITS = (0, 9)
 FUTEX_PRIVATE, FUTEX_REALTIME = 128, 256
+FUTEX_COMMAND = ~(FUTEX_PRIVATE | FUTEX_REALTIME)
 
 _LOAD, _AND, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x54, 0x15, 0x06
 _NUMBER_AT, _ARCHITECTURE_AT, _SECOND_ARGUMENT_AT = 0, 4, 24
@@ -58,7 +64,8 @@ def seccomp_filter() -> bytes:
     program += [step for name in ALWAYS for step in allow_if(NUMBERS[name])]
     program += [(_JUMP_IF_EQUAL, 1, 0, NUMBERS["futex"]), (_RETURN, 0, 0, _TRACE)]
     program += [(_LOAD, 0, 0, _SECOND_ARGUMENT_AT), (_AND, 0, 0, ~FUTEX_REALTIME % 2**32)]
-    program += [step for operation in FUTEX_OPERATIONS for step in allow_if(operation | FUTEX_PRIVATE)]
+    wakes = (operation for operation in FUTEX_OPERATIONS if operation not in FUTEX_WAITS)
+    program += [step for operation in wakes for step in allow_if(operation | FUTEX_PRIVATE)]
     program += [(_RETURN, 0, 0, _TRACE)]
     return b"".join(struct.pack("HBBI", *step) for step in program)
 

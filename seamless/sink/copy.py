@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import signal
+import time
 from collections.abc import Callable, Collection, Sequence
 
 from ptrace.binding import ptrace_cont, ptrace_geteventmsg, ptrace_singlestep, ptrace_syscall
@@ -18,11 +19,18 @@ from seamless.protocol.errors import SeamlessError
 from seamless.protocol.state import ProcessDelta, ReplayedCall, Span
 from seamless.protocol.tracer import Restored
 from seamless.sink import calls
+from seamless.sink.clock import Clock, timeout_of
 from seamless.sink.delta import Baseline, initial_watches
-from seamless.sink.sandbox import Network, Sandbox
+from seamless.sink.sandbox import STOP, Network, Sandbox, Verdict
+from seamless.sink.trial import Trial
+from seamless.sink.vdso import divert_clocks
 
 _MOST_VDSO_STEPS = 20_000
 _TRAP_FLAG = 0x100
+# Runtimes pause this briefly in the middle of their work. So many such waits may really pass after each input.
+_BRIEF_NS, _MOST_BRIEF_WAITS = 1_000_000, 200
+_TRIAL_SECONDS = 1.0
+_PAIR_BYTES = 16
 
 
 class Copy:
@@ -32,10 +40,15 @@ class Copy:
         datagram_inodes: Collection[int],
         inward: Sequence[Network],
         on_transfer: Callable[[int, bool], None],
+        clock: Clock,
     ) -> None:
         """`on_transfer` is told the socket's inode, and whether bytes were received rather than sent."""
         self.restored = restored
-        self._on_transfer = on_transfer
+        self._on_transfer, self._clock = on_transfer, clock
+        self._trial: Trial | None = None
+        self._altered: dict[int, ptrace.Registers] = {}  # the threads whose timeouts were taken away, as they called
+        self.waiting: dict[int, tuple[float, float]] = {}  # when each of those began to wait, and for how long
+        self._brief_waits = 0
         self.tids = sorted(procfs.threads(restored.pid), key=_number_in_sink)
         self._halted: dict[int, ptrace.Registers] = {}
         self._running: set[int] = set()
@@ -43,6 +56,7 @@ class Copy:
         self._memory = ProcessMemory(restored.pid)
         try:
             self._confine()
+            self._clock_code = divert_clocks(self._memory, restored.vdso)
             self._baseline = baseline = Baseline(restored, self._memory)
         except BaseException:
             self.kill()
@@ -52,7 +66,7 @@ class Copy:
 
     def _confine(self) -> None:
         pid = self.restored.pid
-        if len(self.tids) != len(self.restored.tids) or not wait_until(self._is_stopped, 2, 0.001):
+        if len(self.tids) != len(self.restored.tids) or not wait_until(lambda: self._are_all(self.tids, "T"), 2, 0.001):
             raise SeamlessError("its copy was not left stopped")
         for tid in self.tids:
             ptrace.seize_stopped(tid, ptrace.O_TRACESECCOMP | ptrace.O_EXITKILL)
@@ -63,11 +77,41 @@ class Copy:
         if address < 0 or any(watched):
             raise SeamlessError("its epoll registrations cannot be made again")
         self._memory.write(address, program)
+        self._zero_time_at = address + PAGE_BYTES - _PAIR_BYTES
         if any(ptrace.make_calls(pid, self._memory, calls.install_filter(address, len(program)))):
             raise SeamlessError("its copy could not be put under the seccomp filter")
 
-    def _is_stopped(self) -> bool:
-        return all(procfs.fields(f"/proc/{tid}/status")["State"].startswith("T") for tid in self.tids)
+    @staticmethod
+    def _are_all(tids: Collection[int], state: str) -> bool:
+        return all(procfs.fields(f"/proc/{tid}/status")["State"].startswith(state) for tid in tids)
+
+    def find_heartbeats(self) -> dict[int, float]:
+        """Before `start`. For each socket that it would send on with no input, after how many seconds."""
+        threads, pages = (
+            [ptrace.thread_state(tid, ptrace.registers(tid), tid) for tid in self.tids],
+            self._baseline.contents(),
+        )
+        self._trial = trial = Trial(self._clock, self._sandbox)
+        deadline, was_still = time.monotonic() + _TRIAL_SECONDS, False
+        self.start()
+        while time.monotonic() < deadline and not self.ended:
+            stops = [(tid, os.waitpid(tid, os.WNOHANG | ptrace.WAIT_ALL)) for tid in self._running]
+            for tid, (stopped, status) in stops:
+                if stopped:
+                    self.handle(tid, status)
+            is_still = not any(stopped for _, (stopped, _) in stops) and self._are_all(self._running, "S")
+            if is_still and was_still:  # One look could miss a thread that another has just woken.
+                break
+            was_still = is_still
+            os.sched_yield()
+        self.halt()
+        if self.ended:
+            raise SeamlessError("its copy ended before it was started")
+        self._baseline.put_back(pages)
+        for thread in threads:
+            ptrace.set_thread_state(thread)
+        self._trial, self._halted, self._brief_waits, self._clock.skipped_ns = None, {}, 0, 0
+        return trial.heartbeats
 
     def start(self) -> None:
         self._running = set(self.tids)
@@ -81,6 +125,10 @@ class Copy:
             self.ended = True
             return "was killed (perhaps for want of memory)"
         registers, event, attempt = ptrace.registers(tid), status >> 16, ""
+        if called := self._altered.pop(tid, None):  # The wait is over, or is interrupted.
+            self.waiting.pop(tid, None)
+            called.rax, registers = registers.rax, called
+            ptrace.set_registers(tid, registers)
         name = calls.NAMES.get(registers.orig_rax, f"system call {registers.orig_rax}")
         if event == ptrace.EVENT_SECCOMP:
             if ptrace_geteventmsg(tid) == calls.FOREIGN_ENTRY:
@@ -93,7 +141,7 @@ class Copy:
             if registers.rax == 2**64 - errno.EFAULT:
                 attempt = f"gave {name} a buffer in shared memory"
                 registers.rewind()
-            else:
+            elif not called:
                 self._note_result(name, registers)
         elif event != ptrace.EVENT_STOP:
             fault = os.WSTOPSIG(status) == signal.SIGSEGV
@@ -107,19 +155,52 @@ class Copy:
         return attempt
 
     def _admit(self, tid: int, name: str, registers: ptrace.Registers) -> bool:
-        verdict = self._sandbox.judge(name, registers.arguments, self.tids.index(tid))
+        verdict = self._judge(name, registers.arguments, self.tids.index(tid))
         if verdict.answer is not None:
             registers.orig_rax, registers.rax = ptrace.NO_CALL, verdict.answer
             ptrace.set_registers(tid, registers)
         elif not verdict.runs:
             return False
-        (ptrace_syscall if verdict.watch_result else ptrace_cont)(tid)
+        elif name in calls.WAITS:
+            try:
+                self._alter_timeout(tid, name, registers)
+            except OSError:  # A bad pointer, which is for the guest to refuse.
+                return False
+        (ptrace_syscall if verdict.watch_result or tid in self._altered else ptrace_cont)(tid)
         return True
+
+    def _judge(self, name: str, arguments: Sequence[int], thread: int) -> Verdict:
+        if name not in calls.CLOCKS or self._sandbox.points_into_shared_memory(name, arguments):
+            judge = self._trial if self._trial and name not in calls.WAITS else self._sandbox
+            return judge.judge(name, arguments, thread)
+        try:
+            return Verdict(answer=self._clock.answer(name, arguments, self._memory))
+        except OSError:
+            return STOP
+
+    def _alter_timeout(self, tid: int, name: str, registers: ptrace.Registers) -> None:
+        if not (timeout := timeout_of(name, registers.arguments, self._memory, self._clock)):
+            return
+        called = ptrace.Registers.from_buffer_copy(registers)
+        if self._trial and self._trial.skip(timeout.in_ns):
+            registers.set_argument(timeout.argument, self._zero_time_at if timeout.is_pointer else 0)
+        elif not timeout.in_ns or (timeout.in_ns <= _BRIEF_NS and self._brief_waits < _MOST_BRIEF_WAITS):
+            self._brief_waits += 1
+            return
+        else:
+            self.waiting[tid] = time.monotonic(), timeout.in_ns / 1e9
+            if name in calls.SLEEPS:
+                registers.orig_rax = calls.NUMBERS["pause"]
+            else:
+                registers.set_argument(timeout.argument, 0 if timeout.is_pointer else 2**64 - 1)
+        self._altered[tid] = called
+        ptrace.set_registers(tid, registers)
 
     def _note_result(self, name: str, registers: ptrace.Registers) -> None:
         if name == "brk":
             self._sandbox.brk = registers.rax
         elif registers.rax < 2**63:
+            self._brief_waits = 0
             self._on_transfer(self._sandbox.sockets[registers.rdi % 2**32], name in calls.RECEIVES)
 
     def halt(self) -> None:
@@ -154,6 +235,9 @@ class Copy:
     def _outside_vdso(self, tid: int) -> ptrace.Registers:
         """The guest's vDSO is other code than this kernel's, so a thread must finish what it began in there."""
         registers = self._halted[tid]
+        if code := next((each for each in self._clock_code if each.start <= registers.rip < each.end), None):
+            registers.rip = code.start  # It has not read the clock yet, and does that at home.
+            return registers
         for _ in range(_MOST_VDSO_STEPS):
             if not any(area.start <= registers.rip < area.end for area in self._vdso):
                 return registers

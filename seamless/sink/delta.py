@@ -1,6 +1,7 @@
 """Find what a copy changed, by comparing it with how it was restored. Only hashes of its pages are kept."""
 
 import bisect
+import contextlib
 import hashlib
 import itertools
 import mmap
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from seamless.linux import procfs
 from seamless.linux.libc import PAGE_BYTES, Call
 from seamless.linux.memory import PRIVATE, Area, ProcessMemory, page_runs
+from seamless.protocol.errors import SeamlessError
 from seamless.protocol.state import ReplayedCall, Span, Watch
 from seamless.protocol.tracer import Restored
 
@@ -18,6 +20,7 @@ EPOLL_ADD, _EPOLL_DELETE = 1, 2
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _FIXED_ANONYMOUS = 0x10 | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
 _READ_AT_ONCE = 1 << 20
+_MOST_WRITABLE_FILE_BYTES = 128 << 20
 _NO_FILE = 2**64 - 1
 
 
@@ -96,6 +99,22 @@ class Baseline:
                 data = memoryview(self._memory.read(address, min(_READ_AT_ONCE, end - address)))
                 for offset in range(0, len(data), PAGE_BYTES):
                     yield address + offset, data[offset : offset + PAGE_BYTES]
+
+    def contents(self) -> dict[int, bytes]:
+        """Of each page that the copy could change, unless that is all zeros."""
+        areas = self._memory.areas()
+        files = [area for area in areas if area.inode and area.permissions.startswith("rw")]
+        if sum(area.end - area.start for area in files) > _MOST_WRITABLE_FILE_BYTES:
+            raise SeamlessError(f"it maps more than {_MOST_WRITABLE_FILE_BYTES >> 20} MiB of files for writing")
+        pages = {address: bytes(page) for address, page in self._private_pages(areas)}
+        for address in {each for area in files for each in range(area.start, area.end, PAGE_BYTES)} - pages.keys():
+            with contextlib.suppress(OSError):  # It lies beyond the end of its file.
+                pages[address] = self._memory.read(address, PAGE_BYTES)
+        return pages
+
+    def put_back(self, contents: dict[int, bytes]) -> None:
+        for address in self.changed_pages(self._memory.areas()):
+            self._memory.write(address, contents.get(address, bytes(PAGE_BYTES)))
 
     def changed_pages(self, areas: Sequence[Area]) -> dict[int, bytes]:
         files = [area for area in areas if area.inode and area.permissions.startswith("rw")]

@@ -13,6 +13,7 @@ from seamless.linux import sockets
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.state import Delta, SocketDelta
 from seamless.protocol.tracer import Adopt, Datagram, Exported, Notice
+from seamless.sink.clock import Clock
 from seamless.sink.copy import Copy
 
 # A stop this soon after input is taken to come from that input, even if the input was answered.
@@ -38,13 +39,33 @@ class Group:
                 self.links[lent.inode] = sockets.borrow(lent.pid, lent.descriptor)
             self._streams = {inode for inode, link in self.links.items() if link.type == socket.SOCK_STREAM}
             inward = [ipaddress.ip_network(network) for network in request.inward_networks]
+            self._clock = clock = Clock(request.copies[0].pid)
             for restored in request.copies:
-                self.copies.append(Copy(restored, set(self.links) - self._streams, inward, self._note_transfer))
+                self.copies.append(Copy(restored, set(self.links) - self._streams, inward, self._note_transfer, clock))
+            self._needs_time = [
+                why for copy in self.copies if (why := self._see_to_heartbeats(copy, request.probed_ports))
+            ]
         except BaseException:
             self.discard()
             raise
 
+    def _see_to_heartbeats(self, copy: Copy, probed_ports: tuple[int, ...]) -> str:
+        """Returns why the VM must run, if it must. SSH's heartbeats only keep the path open, as TCP's probes do."""
+        for inode, seconds in copy.find_heartbeats().items():
+            link = self.links[inode]
+            if inode not in self._streams or {link.getsockname()[1], link.getpeername()[1]}.isdisjoint(probed_ports):
+                return (
+                    f"it sends heartbeats of its own, which need a running VM: see its connection {self._origin(inode)}"
+                )
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, max(1, round(seconds)))
+            link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        return ""
+
     def start(self) -> None:
+        if self._needs_time:
+            self.notice = Notice(self.notice.token, "wake", self._needs_time[0], needs_time=True)
+            self._notify(self.notice)
+            return
         self._backlog = {inode: sockets.queued_bytes(self.links[inode].fileno()) for inode in self._streams}
         for copy in self.copies:
             copy.start()
@@ -77,6 +98,25 @@ class Group:
             self._report("guard", f"{reason} with no input to cause it, so its copy is stopped")
             if not self._moved:
                 self._kill_copies()  # Nothing of theirs goes home, and the sockets answer probes without them.
+
+    def check_waits(self) -> bool:
+        """A copy that went to sleep over input that it has not answered may mean to answer afterwards.
+
+        Returns whether to look again later.
+        """
+        if self._exported or self.notice.state != "running":
+            return False
+        asleep = [
+            (began + max(seconds, UNREAD_SECONDS), inode)
+            for inode in self._unanswered
+            for copy in self.copies
+            for began, seconds in copy.waiting.values()
+            if began >= self._last_input[inode]
+        ]
+        if asleep and min(asleep)[0] <= time.monotonic():
+            name, origin = self.copies[0].restored.name, self._origin(min(asleep)[1])
+            self._report("wake", f"{name} waited for a timer after input {origin}")
+        return bool(asleep)
 
     def check_unread(self, inode: int, since: float) -> bool:
         """Input came on the socket at `since`. Unless a copy has been reading, it is for the VM.
@@ -122,7 +162,8 @@ class Group:
             processes = tuple(copy.export() for copy in self.copies) if self._moved else ()
             changes = tuple(filter(None, map(self._socket_delta, self._streams)))
             unread = tuple(datagram for inode in set(self.links) - self._streams for datagram in self._drain(inode))
-            self._exported = Exported(Delta(processes, changes), unread)
+            latest_ns = self._clock.now_ns() if processes else None
+            self._exported = Exported(Delta(processes, changes, latest_ns), unread)
         return self._exported
 
     def _socket_delta(self, inode: int) -> SocketDelta | None:

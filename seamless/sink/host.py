@@ -25,6 +25,7 @@ class Restoration:
     inward_networks: tuple[str, ...]
     limit_bytes: int  # of all its pages
     seconds: float
+    probed_ports: tuple[int, ...] = (22,)
 
 
 class SinkHost:
@@ -40,7 +41,9 @@ class SinkHost:
             restorer = self._restorers.setdefault(job.sink.name, Restorer(job.sink, self._work_folder))
         source = Source(read, lambda file: self.files.obtain(job.vm_uuid, file, read), job.limit_bytes)
         with restorer.restore(job.snapshot, source, time.monotonic() + job.seconds) as (copies, sockets):
-            self.tracer.call(tracer.Adopt(job.token, copies, sockets, job.inward_networks), guest.Done)
+            self.tracer.call(
+                tracer.Adopt(job.token, copies, sockets, job.inward_networks, job.probed_ports), guest.Done
+            )
 
     def remove(self, name: str) -> None:
         with self._lock:

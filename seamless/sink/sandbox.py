@@ -34,7 +34,7 @@ class Verdict:
     answer: int | None = None
 
 
-_STOP, _RUN, _WATCH = Verdict(), Verdict(runs=True), Verdict(runs=True, watch_result=True)
+STOP, RUN, WATCH = Verdict(), Verdict(runs=True), Verdict(runs=True, watch_result=True)
 
 
 class Sandbox:
@@ -68,25 +68,28 @@ class Sandbox:
                 who = self._copy.identity
                 answers = (who.tids[0], who.tids[thread], who.parent, who.uid, who.euid, who.gid, who.egid)
                 return Verdict(answer=answers[calls.IDENTITY.index(name)] % 2**32)
-            if any(span.start <= value < span.end for span in self._copy.shared for value in _used(name, arguments)):
-                return _STOP
+            if self.points_into_shared_memory(name, arguments):
+                return STOP
             if name in calls.MEMORY:
                 return self._memory_call(name, arguments)
             if name in (*calls.RECEIVES, *calls.SENDS, *calls.QUERIES, "setsockopt"):
-                return self._socket_call(name, arguments) if arguments[0] % 2**32 in self.sockets else _STOP
+                return self._socket_call(name, arguments) if arguments[0] % 2**32 in self.sockets else STOP
             return self._other_call(name, arguments)
         except (OSError, struct.error, ValueError):  # A pointer or address that the original may make sense of.
-            return _STOP
+            return STOP
+
+    def points_into_shared_memory(self, name: str, arguments: Sequence[int]) -> bool:
+        return any(span.start <= value < span.end for span in self._copy.shared for value in _used(name, arguments))
 
     def _socket_call(self, name: str, arguments: Sequence[int]) -> Verdict:
         descriptor, second, third = (value % 2**32 for value in arguments[:3])
         if name in calls.RECEIVES:
-            return _WATCH
+            return WATCH
         if name in calls.SENDS:
             flags = arguments[_SEND_FLAGS_AT[name]] if name in _SEND_FLAGS_AT else 0
             targets = self._destinations(name, arguments) if descriptor in self._datagram_sockets else ()
             inward = any(target in network for target in targets for network in self._inward)
-            return _STOP if inward or flags & (socket.MSG_OOB | _MSG_ZEROCOPY | _MSG_FASTOPEN) else _WATCH
+            return STOP if inward or flags & (socket.MSG_OOB | _MSG_ZEROCOPY | _MSG_FASTOPEN) else WATCH
         if name == "setsockopt" and (second, third) in calls.SETTABLE_OPTIONS and 0 < arguments[4] % 2**32 <= 16:
             value = self._memory.read(arguments[3], arguments[4] % 2**32)
             return self._log((descriptor, second, third), name, (descriptor, second, third, 0, len(value)), value, 3)
@@ -99,7 +102,7 @@ class Sandbox:
             "ioctl": second in calls.HARMLESS_IOCTLS,
             "fcntl": second == fcntl.F_GETFL,
         }
-        return _RUN if harmless.get(name) else _STOP
+        return RUN if harmless.get(name) else STOP
 
     def _destinations(
         self, name: str, arguments: Sequence[int]
@@ -118,42 +121,44 @@ class Sandbox:
         """Only plain writable memory may come and go. The delta finds what changed by comparing."""
         start, length, third, fourth = arguments[:4]
         if name == "brk":
-            return _WATCH
+            return WATCH
         if name == "mmap":
             plain = fourth % 2**32 & ~_HARMLESS_MAP_FLAGS == mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-            return _RUN if plain and third == _READ_WRITE else _STOP
+            return RUN if plain and third == _READ_WRITE else STOP
         if name == "mprotect":
             commits = any(span.start <= start and start + length <= span.end for span in self._reserved)
-            return _RUN if commits and third == _READ_WRITE else _STOP
+            return RUN if commits and third == _READ_WRITE else STOP
         if any(span.start < start + length and start < span.end for span in self._fixed):
-            return _STOP
+            return STOP
         harmless = {"munmap": True, "mremap": fourth in (0, _MREMAP_MAYMOVE), "madvise": third == mmap.MADV_DONTNEED}
-        return _RUN if harmless[name] else _STOP
+        return RUN if harmless[name] else STOP
 
     def _other_call(self, name: str, arguments: Sequence[int]) -> Verdict:
         first, second = arguments[0] % 2**32, arguments[1]
         if name == "futex":
-            return _RUN if second % 2**32 & ~calls.FUTEX_REALTIME in calls.FUTEX_OPERATIONS else _STOP
+            return RUN if second % 2**32 & calls.FUTEX_COMMAND in calls.FUTEX_OPERATIONS else STOP
+        if name in calls.WAITS:
+            return RUN
         if name == "epoll_ctl" and first in self._epolls:
-            return _RUN
+            return RUN
         if name == "rt_sigaction" and 0 < first <= 64 and arguments[3] == 8:
             action = self._memory.read(second, _SIGACTION_BYTES) if second else b""
-            return self._log(("signal", first), name, (first, 0, 0, 8), action, 1) if action else _RUN
+            return self._log(("signal", first), name, (first, 0, 0, 8), action, 1) if action else RUN
         if name == "alarm":
             return self._arm(first, (0, 0))
         if name == "setitimer" and first == 0 and second:
             timer = _ITIMERVAL.unpack(self._memory.read(second, _ITIMERVAL.size))
             valid = min(timer) >= 0 and max(timer[1::2]) < 10**6 and timer[2] < 2**32
-            return self._arm(timer[2] + timer[3] / 1e6, timer[:2]) if valid else _STOP
-        return _STOP
+            return self._arm(timer[2] + timer[3] / 1e6, timer[:2]) if valid else STOP
+        return STOP
 
     def _log(self, key: object, name: str, arguments: tuple[int, ...], buffer: bytes = b"", at: int = 0) -> Verdict:
         self._logged[key] = ReplayedCall(calls.NUMBERS[name], arguments, buffer, at)
-        return _RUN
+        return RUN
 
     def _arm(self, seconds: float, interval: tuple[int, ...]) -> Verdict:
         self._alarm = (time.monotonic() + seconds if seconds else None, interval)
-        return _RUN
+        return RUN
 
     def replayed_calls(self) -> list[ReplayedCall]:
         replayed = list(self._logged.values())
@@ -169,4 +174,8 @@ def _used(name: str, arguments: Sequence[int]) -> Sequence[int]:
     """The arguments that may be pointers. A register that the call ignores may hold anything."""
     if name == "futex":
         return arguments[:1]
+    if name in calls.CLOCKS:
+        return arguments[: 1 if name == "time" else 2]
+    if name in calls.WAITS:
+        return [arguments[calls.WAITS[name]]]
     return arguments[1:2] if name in (*calls.RECEIVES, *calls.SENDS) else ()

@@ -45,6 +45,7 @@ class Tracer:
         self._threads: dict[int, tuple[Group, Copy]] = {}
         self._subscribers: list[socket.socket] = []
         self._inputs: deque[tuple[float, str, int]] = deque()
+        self._sleepers: set[Group] = set()  # that may have gone to sleep over their input
         self._awaiting_check: set[tuple[str, int]] = set()
         self._watch(listener.fileno(), lambda: self._accept(listener))
         signalled, wakeup = os.pipe2(os.O_NONBLOCK)
@@ -66,7 +67,9 @@ class Tracer:
             busy = self._handle_stops()
             while self._inputs and time.monotonic() - self._inputs[0][0] >= UNREAD_SECONDS:
                 self._check_input(*self._inputs.popleft())
-            events = self._poll.poll(0 if busy else UNREAD_SECONDS / 2 if self._inputs else _IDLE_SECONDS)
+            self._sleepers = {group for group in self._sleepers if group.check_waits()}
+            soon = self._inputs or self._sleepers
+            events = self._poll.poll(0 if busy else UNREAD_SECONDS / 2 if soon else _IDLE_SECONDS)
             for descriptor, _ in events:
                 if on_ready := self._on_ready.get(descriptor):
                     on_ready()
@@ -85,6 +88,7 @@ class Tracer:
             group, copy = self._threads.get(tid, (None, None))
             if group and copy and tid in copy.tids:
                 group.handle(copy, tid, status)
+                self._sleepers.add(group)
         return True
 
     def _note_input(self, token: str, inode: int) -> None:

@@ -62,13 +62,6 @@ def test_socket_options_epoll_registrations_and_alarms_are_replayed(vm):
     assert (ask(link, "no-delay"), ask(link, "mute"), read_until(other)) == ("1", "done", b"pong\n")
 
 
-def test_a_timer_fires_in_the_sink(vm):
-    link = parked_with_copy(vm, "poll")
-    assert ask(link, "later 1") == "set"
-    assert read_until(link) == b"timer\n"
-    vm.stays_parked()
-
-
 @pytest.mark.parametrize("family", ["ipv4", "ipv6"])
 def test_tcp_and_udp_are_answered_over_both_families(vm, family):
     address = getattr(vm.station, family)
@@ -159,15 +152,23 @@ def test_a_copy_does_not_share_the_daemons_standing_with_the_oom_killer(host, vm
     assert [procfs.text(f"/proc/{pid}/oom_score_adj") for pid in _copies()] == ["0\n"]
 
 
-def test_a_periodic_task_makes_a_guard_and_the_next_request_wakes(vm):
+def test_a_periodic_task_waits_for_the_wake(vm):
     vm.start_gateway("store.py", "epoll", "chore")
     link = vm.connect(7000, prepare=probe_often)
     assert ask(link, "set colour blue") == "stored"
     vm.park()
+    vm.stays_parked(4)
+    assert (ask(link, "get colour"), vm.gateway("python3").mode) == ("blue", "copy")
+
+
+def test_a_signal_with_no_input_makes_a_guard_and_the_next_request_wakes(vm):
+    link = parked_with_copy(vm, "epoll")
+    assert ask(link, "alarm 1") == "set"
     eventually(lambda: vm.gateway("python3").mode == "guard")
     assert "with no input to cause it" in vm.gateway("python3").reason
-    vm.stays_parked(4)
-    assert ask(link, "get colour") == "blue"
+    vm.stays_parked(1)
+    link.sendall(b"ping\n")
+    assert {read_until(link), read_until(link)} == {b"alarm\n", b"pong\n"}
     assert vm.woke().startswith("input from 198.18.0.2")
 
 

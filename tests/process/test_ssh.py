@@ -1,12 +1,20 @@
 """OpenSSH logins."""
 
+import re
+
 import pytest
 
-from seamless.lab.clients import KEEPALIVES, client_bytes_received
+from seamless.lab.clients import KEEPALIVES
 from tests.driving import eventually, on_client
 
 WHO = "echo $$ $KEPT $(tty)"
 OFTEN = ("-oServerAliveInterval=1", "-oServerAliveCountMax=3")
+
+
+def segments_received():
+    """By the client's port. A parked server's own keep-alives are TCP's probes, which carry no bytes."""
+    listing = on_client("ss", "-HOtni", "state", "established", "dport", "=", ":22")
+    return {port: int(count) for port, count in re.findall(r":(\d+) +\S+:22 .* segs_in:(\d+)", listing)}
 
 
 @pytest.mark.network
@@ -30,9 +38,9 @@ def test_keepalives_are_answered_for_several_logins(vm, ends):
     before = [login.run(WHO) for login in logins]
     copies = [gateway for gateway in vm.park().gateways if gateway.mode == "copy"]
     assert len(copies) == 3
-    received = client_bytes_received(22)
+    received = segments_received()
     vm.stays_parked(5)
-    assert all(now > then for now, then in zip(client_bytes_received(22), received, strict=True))
+    assert [now - received[port] >= 3 for port, now in segments_received().items()] == [True] * 3
     assert [login.run(WHO) for login in logins] == before
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from seamless.client import RolledBack
 from seamless.lab import layout
-from tests.driving import ask
+from tests.driving import ask, read_until
 from tests.vm.real_vm import PATIENT
 
 
@@ -61,3 +61,18 @@ def test_a_guest_that_is_short_of_memory_is_not_checkpointed(vm):
     vm.park(strategy="ram")
     assert "too little memory available" in vm.gateway("python3").reason
     assert (ask(link, "digest"), vm.run(KILLS)) == (digest, kills)
+
+
+def test_no_clock_goes_back_and_no_timer_comes_late_after_a_graft(vm):
+    vm.start_unit("store", "epoll", port=7000)
+    link = vm.connect(7000)
+    vm.park()
+    readings = [float(ask(link, "clock"))]
+    vm.stays_parked(5)
+    assert ask(link, "later 1") == "set"
+    readings.append(float(ask(link, "clock")))
+    vm.wake()
+    assert read_until(link) == b"timer\n"
+    readings.append(float(ask(link, "clock")))
+    assert readings == sorted(readings)
+    assert (readings[1] - readings[0] < 0.2, readings[2] - readings[1] >= 1) == (True, True)

@@ -88,7 +88,16 @@ class Copies:
 
         faults.point("park.restore")
         uuid, seconds = self._guest.hardware.uuid, deadline + _GRACE_SECONDS - time.monotonic()
-        job = Restoration(sink, uuid, group.token, snapshot, inward_networks, settings.copy_max_bytes, seconds)
+        job = Restoration(
+            sink,
+            uuid,
+            group.token,
+            snapshot,
+            inward_networks,
+            settings.copy_max_bytes,
+            seconds,
+            settings.keepalive_ports,
+        )
         self._sink.site.restore(job, read)
 
     def away(self) -> list[CopyGroup]:

@@ -58,7 +58,7 @@ class RemoteSite:
             duplex.tell(self._chores.pop())
 
     def _notice(self, notice: tracer.Notice) -> guest.Done:
-        notice = tracer.Notice(notice.token, notice.state, notice.reason[:_MOST_TEXT])
+        notice = tracer.Notice(notice.token, notice.state, notice.reason[:_MOST_TEXT], notice.needs_time)
         if notice not in self._heard and len(self._heard) < 10_000 and notice.token in self._claim().tokens:
             self._heard.add(notice)
             self._on_notice(notice)

@@ -15,7 +15,11 @@ class SinkNews:
     def on_notice(self, notice: Notice) -> None:
         for cycle in self._cycles():
             group = next((group for group in cycle.log.record.groups if group.token == notice.token), None)
-            if group and notice.state == "wake":
+            if group and notice.needs_time:
+                cycle.log.note_guarded(group, notice.reason)
+                cycle.remember()  # So that `status` says why the VM is awake.
+                cycle.triggers.wake_for("copy", f"the timers of {group.name}")
+            elif group and notice.state == "wake":
                 cycle.copies.wanted.add(group.token)
                 cycle.triggers.wake_for("copy", notice.reason)
             elif group and notice.state == "guard":

@@ -57,9 +57,9 @@ def test_the_filter_allows_nothing_through_the_32_bit_entries():
     assert {run_filter(number | X32_BIT) for number in range(550)} == {TRACE}
 
 
-def test_the_filter_allows_only_private_futexes_without_an_owner():
+def test_the_filter_allows_only_private_futexes_with_no_owner_and_no_timeout():
     allowed = {operation for operation in range(1024) if run_filter(202, operation) == ALLOW}
-    assert allowed == {operation | flags for operation in (0, 1, 3, 4, 5, 9, 10) for flags in (128, 384)}
+    assert allowed == {operation | flags for operation in (1, 3, 4, 5, 10) for flags in (128, 384)}
 
 
 class Memory:

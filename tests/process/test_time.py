@@ -1,0 +1,100 @@
+"""A copy's clock stands still, as its guest's does. A stand-in's own runs on, so tests/vm has the graft's side."""
+
+import time
+
+import pytest
+
+from seamless.client import RolledBack
+from tests.driving import ask, eventually, read_until
+
+TICKERS = {
+    "python3": "python3 /gateways/ticker.py",
+    "ticker": "/usr/local/bin/ticker",
+    "java": "java -Xmx32m -XX:+UseSerialGC -XX:-UsePerfData -cp /usr/local/lib Ticker",
+}
+
+
+def start(vm, name, argument=""):
+    vm.policy(copy_max="200M", hold_deadline="20s")
+    vm.start(f"{TICKERS[name]} {argument}", 7000)
+    link = vm.connect(7000)
+    reading(link)
+    return link
+
+
+def reading(link):
+    while (line := ask(link, "?")) == "beat":
+        pass
+    clock, ticks = line.split()
+    return float(clock), int(ticks)
+
+
+@pytest.mark.parametrize("name", TICKERS)
+def test_the_clock_and_the_timers_stand_still_and_go_on_after_the_wake(vm, name):
+    link = start(vm, name)
+    began, awake = time.monotonic(), reading(link)
+    vm.park()
+    park_seconds = time.monotonic() - began
+    assert vm.gateway(name).mode == "copy", vm.status().gateways
+    vm.stays_parked(2)
+    second = reading(link)
+    assert awake[0] <= second[0] < awake[0] + park_seconds + 0.2
+    assert second[1] - awake[1] < (second[0] - awake[0]) / 0.05 + 3  # Nothing of the trial is left.
+    vm.wake()
+    home = reading(link)
+    time.sleep(1)
+    assert home[0] >= second[0]
+    assert reading(link)[1] > home[1]
+
+
+@pytest.mark.parametrize("name", TICKERS)
+def test_a_gateway_with_heartbeats_of_its_own_keeps_its_vm_awake(vm, name):
+    link = start(vm, name, "heartbeats")
+    with pytest.raises(RolledBack, match=r"it sends heartbeats of its own.* TCP port 7000\. The VM runs as before"):
+        vm.park()
+    assert "heartbeats of its own" in vm.gateway(name).reason
+    assert ask(link, "?") != "beat"
+
+
+def test_node_stays_in_its_guest_and_so_keeps_the_guests_time(vm):
+    vm.start("node /gateways/ticker.js", 7000)
+    link = vm.connect(7000)
+    awake = reading(link)
+    vm.park()
+    assert (vm.gateway("node").mode, vm.gateway("node").reason) == ("guard", "it uses io_uring")
+    home = reading(link)
+    vm.woke()
+    eventually(lambda: reading(link)[1] > home[1] >= awake[1])
+
+
+@pytest.mark.parametrize("loop", ["select", "poll", "epoll"])
+def test_a_timer_that_is_set_in_the_sink_fires_after_the_wake(vm, loop):
+    vm.start_gateway("store.py", loop)
+    link = vm.connect(7000)
+    vm.park()
+    assert ask(link, "later 1") == "set"
+    vm.stays_parked(2)
+    assert ask(link, "ping") == "pong"
+    vm.wake()
+    assert read_until(link) == b"timer\n"
+
+
+def test_a_request_that_sleeps_before_its_answer_wakes_the_vm(vm):
+    vm.start_gateway("store.py", "threads")
+    link = vm.connect(7000)
+    vm.park()
+    assert ask(link, "sleep 0.05") == "slept"
+    assert "waited for a timer after input" in vm.woke()
+
+
+def test_the_wall_clock_runs_on_and_cpu_time_is_left_to_the_guest(vm):
+    vm.start_gateway("store.py", "epoll")
+    link = vm.connect(7000)
+    used = float(ask(link, f"clock {time.CLOCK_PROCESS_CPUTIME_ID}"))
+    vm.park()
+    boot = float(ask(link, f"clock {time.CLOCK_BOOTTIME}"))
+    vm.stays_parked(1)
+    assert time.time() <= float(ask(link, f"clock {time.CLOCK_REALTIME}")) <= time.time()
+    assert 0 <= float(ask(link, f"clock {time.CLOCK_BOOTTIME}")) - boot < 0.2
+    assert float(ask(link, f"clock {time.CLOCK_PROCESS_CPUTIME_ID}")) >= used
+    assert "called clock_gettime" in vm.woke()
