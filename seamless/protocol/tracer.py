@@ -93,3 +93,4 @@ class About:
     pid: int
     notices: tuple[Notice, ...]
     release: str = ""  # its version, and where that is installed
+    stops_clocks: bool = False

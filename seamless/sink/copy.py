@@ -56,7 +56,7 @@ class Copy:
         self._memory = ProcessMemory(restored.pid)
         try:
             self._confine()
-            self._clock_code = divert_clocks(self._memory, restored.vdso)
+            self._clock_code = divert_clocks(restored.pid, self._memory, restored.vdso)
             self._baseline = baseline = Baseline(restored, self._memory)
         except BaseException:
             self.kill()

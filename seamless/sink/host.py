@@ -37,13 +37,13 @@ class SinkHost:
 
     def restore(self, job: Restoration, read: Reader) -> None:
         """Leaves the copies in the sandbox, stopped."""
+        self.tracer.renew()
         with self._lock:
             restorer = self._restorers.setdefault(job.sink.name, Restorer(job.sink, self._work_folder))
         source = Source(read, lambda file: self.files.obtain(job.vm_uuid, file, read), job.limit_bytes)
         with restorer.restore(job.snapshot, source, time.monotonic() + job.seconds) as (copies, sockets):
-            self.tracer.call(
-                tracer.Adopt(job.token, copies, sockets, job.inward_networks, job.probed_ports), guest.Done
-            )
+            request = tracer.Adopt(job.token, copies, sockets, job.inward_networks, job.probed_ports)
+            self.tracer.call(request, guest.Done)
 
     def remove(self, name: str) -> None:
         with self._lock:

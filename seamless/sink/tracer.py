@@ -158,7 +158,7 @@ class Tracer:
     def _subscribe(self, link: socket.socket) -> messages.About:
         self._subscribers.append(link)
         notices = tuple(group.notice for group in self._groups.values())
-        return messages.About(messages.TRACER_PROTOCOL, os.getpid(), notices, INSTALLED)
+        return messages.About(messages.TRACER_PROTOCOL, os.getpid(), notices, INSTALLED, stops_clocks=True)
 
     def _notify(self, notice: messages.Notice) -> None:
         for link in self._subscribers:

@@ -37,18 +37,31 @@ class TracerLink:
         self._on_connect = on_connect
         self._caller = Caller(str(path), "the tracer", _REPLY_LIMIT_BYTES)
         self._connected = threading.Event()
-        self._pid = 0
+        self._pid, self._lets_clocks_run = 0, False
 
     def check_protocol(self) -> None:
         """Raises `Refused` if a running tracer has copies that this release cannot bring home."""
+        about = self._about()
+        if about and about.protocol != TRACER_PROTOCOL and about.notices:
+            raise Refused(
+                f"the running tracer has copies and speaks protocol {about.protocol}, not {TRACER_PROTOCOL}; wake "
+                f"the VMs under its release ({about.release}), or give their connections up with `kill {about.pid}`"
+            )
+
+    def renew(self) -> None:
+        """Before a restore. The first release's tracer lets a copy's clock run, so it is given no more of them."""
+        if self._lets_clocks_run and (about := self._about()) and not about.stops_clocks:
+            if about.notices:
+                raise SeamlessError("the last release's tracer must first end; wake the VMs that it parked")
+            self._connected.clear()
+            self._caller.close()
+            os.kill(about.pid, signal.SIGTERM)
+
+    def _about(self) -> About | None:
         caller = Caller(str(self._path), "the tracer", _REPLY_LIMIT_BYTES)
         with contextlib.closing(caller), contextlib.suppress(NoAnswer):
-            about = caller.call(Subscribe(), About, _ANSWER_SECONDS)
-            if about.protocol != TRACER_PROTOCOL and about.notices:
-                raise Refused(
-                    f"the running tracer has copies and speaks protocol {about.protocol}, not {TRACER_PROTOCOL}; wake "
-                    f"the VMs under its release ({about.release}), or give their connections up with `kill {about.pid}`"
-                )
+            return caller.call(Subscribe(), About, _ANSWER_SECONDS)
+        return None
 
     def start(self) -> None:
         threading.Thread(target=self._follow, name="tracer", daemon=True).start()
@@ -88,6 +101,7 @@ class TracerLink:
                 if frame.kind == About.__name__:
                     about = codec.unpack(About, frame.body)
                     is_first, self._pid = not self._pid, about.pid
+                    self._lets_clocks_run = not about.stops_clocks
                     is_foreign = about.protocol != TRACER_PROTOCOL
                     if (is_foreign or (is_first and about.release != INSTALLED)) and not about.notices:
                         os.kill(about.pid, signal.SIGTERM)  # It has no copies, so this release's can take over.

@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 
 from seamless.linux.memory import ProcessMemory
-from seamless.linux.ptrace import SYSCALL_INSTRUCTION
+from seamless.linux.ptrace import SYSCALL_INSTRUCTION, write_code
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.state import Span
 from seamless.sink import calls
@@ -14,7 +14,7 @@ _SECTION, _SYMBOL = struct.Struct("4xI16xQQI20x"), struct.Struct("I4xQ8x")
 _DYNAMIC_SYMBOLS = 11
 
 
-def divert_clocks(memory: ProcessMemory, vdso: Span) -> list[Span]:
+def divert_clocks(pid: int, memory: ProcessMemory, vdso: Span) -> list[Span]:
     """Returns the code that it wrote, up to each return. In the guest, each of these begins the real function."""
     if vdso.start == vdso.end:
         return []
@@ -26,7 +26,7 @@ def divert_clocks(memory: ProcessMemory, vdso: Span) -> list[Span]:
     written = []
     for name, entry in entries.items():
         code = b"\xb8" + calls.NUMBERS[name].to_bytes(4, "little") + SYSCALL_INSTRUCTION  # mov $number, %eax
-        memory.write(entry, code + b"\xc3")  # ret
+        write_code(pid, memory, entry, code + b"\xc3")  # ret
         written.append(Span(entry, entry + len(code)))
     return written
 

@@ -47,6 +47,9 @@ def test_a_vm_that_the_release_parked_wakes_with_its_login_policy_and_history(vm
     assert login.run("echo $$") == shell
     assert vm.woke().startswith("sshd")
     assert vm.api.policy(vm.name).overrides["max_park"] == "9h"
+    vm.park(strategy="ram")
+    assert vm.gateway("sshd").mode == "copy"
+    assert b"released" not in Path(f"/proc/{tracer_pid('/run/seamless')}/environ").read_bytes()
 
 
 def test_a_rollback_starts_on_todays_journal_and_wakes_the_vm(vm):
