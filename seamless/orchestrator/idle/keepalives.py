@@ -59,13 +59,13 @@ def _alike(*periods: float) -> bool:
 
 
 def _in_slow_exchanges(exchanges: Sequence[_Exchange], least_seconds: float) -> Iterator[Segment]:
-    """The same exchange three times, evenly spaced, with nothing in between."""
+    """The same exchange three times, evenly spaced, with nothing in between. A parked VM could not begin one."""
     for first, second, third in zip(exchanges, exchanges[1:], exchanges[2:], strict=False):
         periods = second[0].at - first[0].at, third[0].at - second[0].at
         shapes = [[segment.shape for segment in exchange] for exchange in (first, second, third)]
         length = len(third) if third is exchanges[-1] else None  # The newest may not be over yet.
         same = shapes[0] == shapes[1] and shapes[1][:length] == shapes[2]
-        if same and _alike(*periods) and min(periods) >= least_seconds * (1 - _JITTER / 3):
+        if same and first[0].to_vm and _alike(*periods) and min(periods) >= least_seconds * (1 - _JITTER / 3):
             yield from first + second + third
 
 

@@ -226,6 +226,14 @@ def test_keepalives_on_other_ports(overrides, period):
     assert guest.parks_at() == 60
 
 
+def test_heartbeats_that_the_vm_itself_sends_never_park():
+    guest = Guest(idle_after="1min")
+    for at in every(15):
+        guest.exchange(at, 2, 2, to_vm=False, port=40000, peer_port=1883)
+    assert guest.parks_at() is None
+    assert "port 1883" in guest.reason_at(300)
+
+
 @pytest.mark.parametrize("size", [0, 1])
 def test_tcp_keepalive_probes_park(size):
     guest = Guest()
