@@ -1,19 +1,30 @@
 """The bounded buffer for a VM's packets while neither side may answer."""
 
+import math
 import time
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from seamless.network.diversion import Diversion
-from seamless.network.frames import Flow, Packet
+from seamless.network.frames import ACK, Flow, Kind, Packet
 
 # Released in one burst, so it must fit a tap's queue of 1000 frames with room to spare.
 MOST_FRAMES = 512
 MOST_BYTES = 1 << 20
+_LATE_CLOSE_SECONDS = 2  # A FIN may wait at the peer until the data before it has been acknowledged.
 
 
 class Held(NamedTuple):
     nic: Diversion
     packet: Packet
+
+
+@dataclass
+class _Wait:
+    key: str
+    ack: int
+    since: float
+    until: float = math.inf
 
 
 class Hold:
@@ -22,7 +33,7 @@ class Hold:
     def __init__(self) -> None:
         self._waiting: dict[str | None, list[Held]] = {}
         self._frames = self._bytes = 0
-        self._data_since: dict[tuple[str | None, Flow], float] = {}
+        self._unanswered: dict[Flow, _Wait] = {}  # of the connections whose data was last held for a copy
         self.dropped = 0
 
     def add(self, key: str | None, held: Held) -> None:
@@ -32,16 +43,20 @@ class Hold:
             return
         self._frames, self._bytes = self._frames + 1, self._bytes + size
         self._waiting.setdefault(key, []).append(held)
-        if held.packet.length:
-            self._data_since.setdefault((key, held.packet.inbound_flow()), time.monotonic())
+        if key and held.packet.length and held.packet.kind is Kind.TCP:
+            self._unanswered.setdefault(held.packet.inbound_flow(), _Wait(key, held.packet.ack, time.monotonic()))
 
-    def kept_waiting(self, key: str, packet: Packet) -> float:
-        """The seconds for which data of this packet's flow has been held."""
-        return time.monotonic() - self._data_since.get((key, packet.inbound_flow()), time.monotonic())
+    def kept_waiting(self, close: Packet) -> float:
+        """For how many seconds the peer that sends this FIN or RST had its data held."""
+        wait, now = self._unanswered.get(close.inbound_flow()), time.monotonic()
+        if not wait or now > wait.until + _LATE_CLOSE_SECONDS or (close.flags & ACK and close.ack != wait.ack):
+            return 0
+        return min(now, wait.until) - wait.since
 
     def take(self, key: str | None) -> list[Held]:
         taken = self._waiting.pop(key, [])
-        self._data_since = {each: since for each, since in self._data_since.items() if each[0] != key}
+        for wait in (each for each in self._unanswered.values() if each.key == key):
+            wait.until = min(wait.until, time.monotonic())
         self._frames -= len(taken)
         self._bytes -= sum(len(held.packet.frame) for held in taken)
         return taken
