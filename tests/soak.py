@@ -8,8 +8,10 @@ import contextlib
 import os
 import random
 import signal
+import subprocess
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -35,12 +37,23 @@ class Rig:
     revive_daemon: Callable[[], None]
     kill_agent: Callable[[], None]
     agent_usage: Callable[[], tuple[int, int]]
+    starved_guest: Callable[[], contextlib.AbstractContextManager]
 
 
 def usage_in_guest(vm, pid):
     """Like `usage`, of a process in the guest. `pid` is a shell's expression."""
     script = f"cd /proc/{pid}; awk '/RssAnon|VmSwap/ {{n += $2}} END {{print n * 1024}}' status; ls fd | wc -l"
     return tuple(map(int, vm.run(script).split()))
+
+
+@contextlib.contextmanager
+def filled(vm, folder, command):
+    """A file of zeros that `command` writes to a tmpfs in the guest."""
+    vm.run(f"{command} > {folder}/filler || true")
+    try:
+        yield
+    finally:
+        vm.run(f"rm {folder}/filler")
 
 
 def usage(pid):
@@ -61,17 +74,22 @@ class Soak:
         self.login = vm.login("-oServerAliveInterval=0")  # Silent in the sink, so it must survive every fault.
         self.shell = self.login.run("KEPT=yes; echo $$ $KEPT")
         self.digest = ask(self.keeper, "grow 2")
+        started = time.monotonic()
+        self.go_round()
+        self.round_seconds = time.monotonic() - started
 
     def run(self, cycles):
         print(f"SEAMLESS_SOAK_SEED={self.seed}")
         started, readings = time.monotonic(), []
         for cycle in range(1, cycles + 1):
             kills = [self.kill_daemon, self.kill_daemon, self.lose_copies, self.kill_agent] * (cycle <= cycles // 2)
-            trouble = self.chance.choice([*[self.go_round] * 4, *[self.fail, self.delay] * 3, *kills])
+            hardships = [self.load_host, self.starve_guest, self.stall_daemon]
+            trouble = self.chance.choice([*[self.go_round] * 4, *[self.fail, self.delay] * 3, *hardships, *kills])
             print(cycle, trouble.__name__, flush=True)
             self.counts[trouble.__name__] += 1
             trouble()
             self.settle()
+            assert ask(self.keeper, "steps-back") == "0"
             if cycle % 10 == 0:
                 assert (ask(self.keeper, "digest"), self.login.run("echo $$ $KEPT")) == (self.digest, self.shell)
             if cycle > cycles * 0.6 and cycle % max(1, cycles // 50) == 0:
@@ -131,6 +149,30 @@ class Soak:
 
     def delay(self):
         self._with_fault(self.chance.choice(self.points), round(self.chance.uniform(0.05, 0.5), 2))
+
+    def load_host(self):
+        with contextlib.ExitStack() as load:
+            for _ in range(2 * os.cpu_count()):
+                process = load.enter_context(subprocess.Popen(["timeout", "300", "sha256sum", "/dev/zero"]))
+                load.callback(process.terminate)
+            self.go_round()
+
+    def starve_guest(self):
+        with self.rig.starved_guest():
+            self.go_round()
+
+    def stall_daemon(self):
+        daemon = self.rig.daemon()
+        with ThreadPoolExecutor() as pool:
+            after_seconds, seconds = self.chance.uniform(0, self.round_seconds), self.chance.uniform(0.5, 5)
+            going = pool.submit(self.go_round)
+            time.sleep(after_seconds)
+            os.kill(daemon, signal.SIGSTOP)
+            try:
+                time.sleep(seconds)
+            finally:
+                os.kill(daemon, signal.SIGCONT)
+            going.result()
 
     def kill_daemon(self):
         daemon = self.rig.daemon()

@@ -7,7 +7,7 @@ import pytest
 from seamless.linux.programs import run
 from tests.driving import eventually
 from tests.process.host import FAULTS
-from tests.soak import Rig, Soak, usage_in_guest
+from tests.soak import Rig, Soak, filled, usage_in_guest
 from tests.victims import tracer_pid
 
 
@@ -28,5 +28,14 @@ def test_soak(host, vm, bridge_kind):
 
     vm.start_sshd()
     vm.start_gateway("store.py", "epoll", "udp")
-    rig = Rig(FAULTS, lambda: host.process.pid, lambda: eventually(tracer_pid), revive_daemon, kill_agent, agent_usage)
+    vm.run("mount -o remount,size=64M /run")
+    rig = Rig(
+        FAULTS,
+        lambda: host.process.pid,
+        lambda: eventually(tracer_pid),
+        revive_daemon,
+        kill_agent,
+        agent_usage,
+        lambda: filled(vm, "/run", "head -c 63M /dev/zero"),  # A stand-in has no memory of its own to run short of.
+    )
     Soak(vm, rig, "ram", bridge_kind, 0.1).run(int(os.environ.get("SEAMLESS_SOAK_CYCLES", 1000)))

@@ -21,6 +21,7 @@ libc.shmat.restype = ctypes.c_void_p
 PORT = next((int(word[5:]) for word in sys.argv if word.startswith("port=")), 7000)
 loop, *features = (word for word in sys.argv[1:] if not word.startswith("port="))
 values, kept, numbers = {}, {}, {}
+clock = {"last": 0, "steps back": 0}
 
 
 def feature_shared():
@@ -158,6 +159,7 @@ COMMANDS = {
     "get": lambda _, key: values.get(key),
     "pid": lambda *_: f"{os.getpid()} {os.getuid()}",
     "clock": lambda _, number: time.clock_gettime(int(number or time.CLOCK_MONOTONIC)),
+    "steps-back": lambda *_: clock["steps back"],
     "sleep": lambda _, seconds: time.sleep(float(seconds)) or "slept",
     "core": lambda *_: libc.sched_getcpu(),
     "cpu": lambda *_: sum(os.times()[:2]),
@@ -187,6 +189,9 @@ def serve(link):
     *lines, connections[link] = (connections[link] + data).split(b"\n")
     for line in lines:
         name, _, text = line.decode().partition(" ")
+        now = time.monotonic()
+        clock["steps back"] += now < clock["last"]
+        clock["last"] = now
         link.sendall(f"{COMMANDS[name](link, text)}\n".encode())
     return bool(data)
 
