@@ -141,3 +141,12 @@ class DrivenVm:
     def get(self, path="/", port=80):
         """The whole reply to an HTTP request on a new connection."""
         return http_get(self.station.ipv4, path, port).reply
+
+
+def many_logins_stay_parked(vm):
+    logins = [vm.login("-oServerAliveInterval=5", "-oServerAliveCountMax=12") for _ in range(100)]
+    shells = [login.run("echo $$") for login in logins]
+    modes = [each.mode for each in vm.park().gateways if each.name == "sshd-session"]
+    assert modes == ["copy"] * 100
+    vm.stays_parked(20)
+    assert [login.run("echo $$") for login in logins] == shells

@@ -11,7 +11,7 @@ from seamless.guest_agent.dump import mapped_files
 from seamless.guest_agent.firewall import read_firewall
 from seamless.guest_agent.fs_freeze import frozen_filesystems
 from seamless.guest_agent.self_test import copy_obstacle
-from seamless.guest_agent.socket_filters import filter_obstacle
+from seamless.guest_agent.socket_filters import bound_device, filter_obstacle
 from seamless.guest_agent.usage import inhibitors
 from seamless.linux import netlink, procfs, sockets
 from seamless.linux.memory import areas_of
@@ -43,14 +43,15 @@ def discover() -> Inventory:
 
 
 def _with_holders(found: Socket, holders: dict[int, int]) -> Socket:
-    obstacle = ""
+    obstacle = device = ""
     if holders and found.state in ("established", "bound"):
         try:
             with sockets.borrow(*next(iter(holders.items()))) as link:
                 obstacle = sockets.obstacle(link) or filter_obstacle(link, holders)
+                device = bound_device(link)
         except OSError as error:
             obstacle = f"its socket cannot be read ({error.strerror})"
-    return dataclasses.replace(found, pids=tuple(sorted(holders)), obstacle=obstacle)
+    return dataclasses.replace(found, pids=tuple(sorted(holders)), obstacle=obstacle, device=device)
 
 
 def _describe(pid: int, candidate: bool) -> Process:
@@ -59,7 +60,13 @@ def _describe(pid: int, candidate: bool) -> Process:
     private_bytes = room.private_bytes(status)
     obstacle = (_process_obstacle(pid, status) or room.shortage(private_bytes)) if candidate else ""
     files = mapped_files(pid) if candidate and not obstacle else ()
-    return Process(pid, status["Name"], units[-1].split("\n")[0] if units else "", private_bytes, files, obstacle)
+    unit = units[-1].split("\n")[0] if units else ""
+    return Process(pid, status["Name"], unit, private_bytes, files, obstacle, candidate and _watchdog_seconds(pid) > 0)
+
+
+def _watchdog_seconds(pid: int) -> float:
+    variables = (each.partition("=") for each in procfs.text(f"/proc/{pid}/environ").split("\0"))
+    return next((int(value) / 10**6 for name, _, value in variables if name == "WATCHDOG_USEC" and value.isdigit()), 0)
 
 
 def _process_obstacle(pid: int, status: dict[str, str]) -> str:
@@ -75,9 +82,7 @@ def _process_obstacle(pid: int, status: dict[str, str]) -> str:
             return f"it uses {_ASYNCHRONOUS[link]}"
     if any(area.name.startswith(("/[aio]", "anon_inode:[io_uring]")) for area in areas_of(pid)):
         return "it uses asynchronous I/O"
-    for variable in procfs.text(f"/proc/{pid}/environ").split("\0"):
-        name, _, value = variable.partition("=")
-        # A watchdog is fed at half its period, so the other half must outlast the longest freeze.
-        if name == "WATCHDOG_USEC" and value.isdigit() and 0 < int(value) <= 2 * ABANDONED_SECONDS * 10**6:
-            return f"its systemd watchdog of {int(value) / 10**6:g} s could fire while it is frozen"
+    # A watchdog is fed at half its period, so the other half must outlast the longest freeze.
+    if 0 < (seconds := _watchdog_seconds(pid)) <= 2 * ABANDONED_SECONDS:
+        return f"its systemd watchdog of {seconds:g} s could fire while it is frozen"
     return ""

@@ -25,11 +25,13 @@ def filter_obstacle(link: socket.socket, pids: Iterable[int]) -> str:
         return "its socket has a filter, which must judge each packet"
     if link.type != socket.SOCK_DGRAM:
         return ""
-    if link.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
-        return "its UDP port is open on one interface only"
     if any(map(_is_in_filtered_cgroup, pids)):
         return "its unit or cgroup has an address filter, which must judge each datagram to its UDP port"
     return ""
+
+
+def bound_device(link: socket.socket) -> str:
+    return os.fsdecode(link.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16).rstrip(b"\0"))
 
 
 def _has_own_filter(link: socket.socket) -> bool:

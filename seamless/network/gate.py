@@ -5,7 +5,7 @@ sink, nobody again from the recall to the graft, and then the VM. None of these 
 """
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 
 from seamless.network.conversations import Conversations, HeartbeatMeter, QuietConnection
@@ -44,7 +44,7 @@ class Gate:
         self._tokens: dict[Flow, str] = {}  # of the copied sockets
         self._in_sink: set[str] = set()
         self._datagrams: deque[Held] = deque(maxlen=MOST_FRAMES)  # the last that went to copies
-        self._candidate_bytes = 0
+        self._candidate_bytes: Counter[Flow] = Counter()
         self._asleep = self._running_briefly = self._sink_dismissed = False
         self._watching = True
         self.copies_may_speak: Callable[[], bool] = lambda: True
@@ -173,7 +173,7 @@ class Gate:
             return
         # The sink's sockets stay established, so that there is one state to carry home.
         changes_state = packet.flags & (FIN | RST | URG) or packet.opens
-        if packet.flags & (FIN | RST) and (seconds := self._hold.kept_waiting(token, packet)) > _IMPATIENT_SECONDS:
+        if packet.flags & (FIN | RST) and (seconds := self._hold.kept_waiting(packet)) > _IMPATIENT_SECONDS:
             self.gave_up.setdefault(packet.inbound_flow(), seconds)
         if self._heartbeats.over(packet) or (token in self._in_sink and changes_state):
             self._on_activity(packet.describe())
@@ -217,9 +217,9 @@ class Gate:
         """While the VM still runs it serves everything, and use of it turns the park round."""
         if not (packet.opens or packet.length) or self._rules.is_background(flow):
             return
-        if not packet.opens and self._rules.socket_for(flow) in self._candidates:
-            self._candidate_bytes += packet.length
-            if self._candidate_bytes <= _KEEPALIVE_BUDGET_BYTES:
+        if not packet.opens and (socket := self._rules.socket_for(flow)) and socket in self._candidates:
+            self._candidate_bytes[socket] += packet.length
+            if self._candidate_bytes[socket] <= _KEEPALIVE_BUDGET_BYTES:
                 return
         if not (self.conversations.probe_reply(packet) or self.conversations.answers_guest(packet)):
             self._on_activity(description)

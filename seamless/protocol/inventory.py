@@ -35,6 +35,7 @@ class Socket:
     peer: Optional[Endpoint]
     pids: tuple[int, ...] = ()
     obstacle: str = ""  # why it cannot be copied
+    device: str = ""  # the only interface that it receives on
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Process:
     private_bytes: int
     files: tuple[MappedFile, ...]
     obstacle: str = ""  # why it cannot be copied
+    may_have_watchdog: bool = True
 
 
 @dataclass(frozen=True)

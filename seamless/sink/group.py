@@ -16,6 +16,7 @@ from seamless.protocol.tracer import Adopt, Datagram, Exported, Notice
 from seamless.sink.clock import Clock
 from seamless.sink.copy import Copy
 
+_MOST_PROBES = 127
 # A stop this soon after input is taken to come from that input, even if the input was answered.
 _AFTERMATH_SECONDS = 0.5
 # A copy that leaves input unread for this long is waiting for something that only the VM has.
@@ -57,7 +58,9 @@ class Group:
                 return (
                     f"it sends heartbeats of its own, which need a running VM: see its connection {self._origin(inode)}"
                 )
-            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, max(1, round(seconds)))
+            for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+                link.setsockopt(socket.IPPROTO_TCP, option, max(1, round(seconds)))
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _MOST_PROBES)  # The daemon may be restarting.
             link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         return ""
 

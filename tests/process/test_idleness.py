@@ -143,8 +143,8 @@ def test_keep_awake_wakes_and_holds(vm):
 def test_room_is_made_before_a_wake_on_a_full_host(host, make_vm):
     wanted, idle = make_vm(), make_vm()
     wanted.start("nginx", 80)
-    wanted.park()
-    idle.policy(idle_after="1h")
+    wanted.park(strategy="swap")
+    idle.policy(idle_after="1h", strategy="swap")
     eventually(
         lambda: re.search(r"no use seen in \d\ds", idle.api.why(idle.name).reason), 30, lambda: idle.api.why(idle.name)
     )

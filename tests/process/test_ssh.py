@@ -5,7 +5,7 @@ import re
 import pytest
 
 from seamless.lab.clients import KEEPALIVES
-from tests.driving import eventually, on_client
+from tests.driving import eventually, many_logins_stay_parked, on_client
 
 WHO = "echo $$ $KEPT $(tty)"
 OFTEN = ("-oServerAliveInterval=1", "-oServerAliveCountMax=3")
@@ -40,7 +40,7 @@ def test_keepalives_are_answered_for_several_logins(vm, ends):
     assert len(copies) == 3
     received = segments_received()
     vm.stays_parked(5)
-    assert [now - received[port] >= 3 for port, now in segments_received().items()] == [True] * 3
+    assert [now - received[port] >= 2 for port, now in segments_received().items()] == [True] * 3
     assert [login.run(WHO) for login in logins] == before
 
 
@@ -82,3 +82,9 @@ def test_two_vms_whose_gateways_have_the_same_pids_are_both_copied(make_vm):
     for vm, login in zip(vms, logins, strict=True):
         vm.stays_parked(2)
         assert login.run("echo here") == "here"
+
+
+@pytest.mark.long
+def test_a_hundred_logins_park_and_stay_parked(vm):
+    vm.start_sshd()
+    many_logins_stay_parked(vm)

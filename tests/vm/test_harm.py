@@ -7,7 +7,7 @@ import pytest
 
 from seamless.client import RolledBack
 from seamless.lab import layout
-from tests.driving import ask, read_until
+from tests.driving import ask, many_logins_stay_parked, read_until
 from tests.vm.real_vm import PATIENT
 
 
@@ -76,3 +76,9 @@ def test_no_clock_goes_back_and_no_timer_comes_late_after_a_graft(vm):
     readings.append(float(ask(link, "clock")))
     assert readings == sorted(readings)
     assert (readings[1] - readings[0] < 0.2, readings[2] - readings[1] >= 1) == (True, True)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+def test_a_hundred_logins_park_and_stay_parked(vm):
+    many_logins_stay_parked(vm)

@@ -17,7 +17,8 @@ from seamless.protocol.state import Endpoint
 from seamless.sink.cpu import cpu_obstacle
 from seamless.sink.file_cache import BYTES_PER_VM
 
-MOST_COPIES = 32  # processes, for one VM
+MOST_COPIES = 256  # processes, for one VM. An SSH login has two.
+MOST_FULL_COPIES = 32  # All of them together have at most this many times `copy_max`.
 _MOST_SOCKETS = 1000  # for one group
 _WILDCARDS = ("0.0.0.0", "::")
 
@@ -30,6 +31,7 @@ class Choice:
     groups: tuple[CopyGroup, ...]
     gateways: tuple[GatewayStatus, ...]
     copy_obstacle: str  # why the guest can have no copies at all
+    with_watchdog: frozenset[str]  # the tokens of groups that must not stay frozen for long. They come last.
 
 
 def _addresses(interfaces: Iterable[Interface]) -> tuple[str, ...]:
@@ -62,14 +64,21 @@ def choose(
     sharers = _unconnected_udp(inventory.sockets)
     groups: list[CopyGroup] = []
     gateways: list[GatewayStatus] = []
+    with_watchdog, taken_bytes = set(), 0
     for pids, sockets in _connected(each for each in reachable if _wants_copy(each, settings)):
         members = [processes[pid] for pid in pids if pid in processes]
         name = members[0].name if members else "unknown"
+        size_bytes = sum(each.private_bytes for each in members)
         full = sum(len(group.pids) for group in groups) + len(pids) > MOST_COPIES
+        full |= taken_bytes + size_bytes > MOST_FULL_COPIES * settings.copy_max_bytes
         obstacle = guest_obstacle or _obstacle(members, sockets, inventory.firewall, sharers, settings)
-        obstacle = obstacle or (f"the VM has {MOST_COPIES} copies already" if full else "")
+        obstacle = obstacle or _device_obstacle(sockets, interfaces)
+        obstacle = obstacle or ("the VM has as many copies already as its sink can take" if full else "")
         if not obstacle:
             groups.append(CopyGroup(secrets.token_hex(8), name, pids, sockets))
+            taken_bytes += size_bytes
+            if any(each.may_have_watchdog for each in members):
+                with_watchdog.add(groups[-1].token)
         reason = obstacle or "it has an open connection or a bound UDP port"
         gateways.append(GatewayStatus(name, "guard" if obstacle else "copy", reason, pids, _ports(sockets)))
     covered = {pid for gateway in gateways for pid in gateway.pids}
@@ -78,7 +87,8 @@ def choose(
         GatewayStatus("NAT", "guard", "a rule in the guest publishes it", (), (ports,))
         for ports in inventory.firewall.published
     )
-    return Choice(plan, interfaces, inward, tuple(groups), tuple(gateways), guest_obstacle)
+    groups.sort(key=lambda group: group.token in with_watchdog)
+    return Choice(plan, interfaces, inward, tuple(groups), tuple(gateways), guest_obstacle, frozenset(with_watchdog))
 
 
 def _is_ignored(socket: Socket, settings: VmSettings) -> bool:
@@ -139,6 +149,13 @@ def _obstacle(
     if any(count < sharers[port] for port, count in _unconnected_udp(sockets).items()):
         return "it shares its UDP port with another process"
     return ""
+
+
+def _device_obstacle(sockets: Iterable[Socket], interfaces: Iterable[Interface]) -> str:
+    """In the sink a socket receives on all of them."""
+    devices = {each.device for each in sockets if each.protocol == "udp" and each.device}
+    is_shut = any(interface.name != device for interface in interfaces for device in devices)
+    return "its UDP port is open on one interface only" if is_shut else ""
 
 
 def _unconnected_udp(sockets: Iterable[Socket]) -> Counter[Endpoint]:

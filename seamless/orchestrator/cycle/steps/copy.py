@@ -3,6 +3,7 @@
 The wake itself brings them home.
 """
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -37,9 +38,11 @@ class Copy(Step):
             raise SeamlessError(trouble)
         if choice.groups and PushOut.name in self.log.record.steps:  # CRIU is in swap, and would be slow to start.
             self.guest.warm_up()
-        deadline = time.monotonic() + _MOST_COPYING_SECONDS
+        deadline = math.inf
         for group in choice.groups:
             self.proceed()
+            if group.token in choice.with_watchdog:
+                deadline = min(deadline, time.monotonic() + _MOST_COPYING_SECONDS)
             if time.monotonic() > deadline:
                 self.log.note_guarded(group, "copying it too would keep the other gateways frozen for too long")
             else:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from seamless.config.settings import MIB, VmSettings
 from seamless.orchestrator.cycle.steps.step import Made, Step
 from seamless.orchestrator.guest.guest import Guest
+from seamless.orchestrator.sinks.choose import MOST_FULL_COPIES
 from seamless.orchestrator.sinks.copies import Copies
 from seamless.orchestrator.sinks.vm_sink import VmSink
 from seamless.orchestrator.store.park_log import ParkLog
@@ -48,7 +49,7 @@ class StartSink(Step):
         self.log.update(sink_server=server)
         choice = self.copies.choose(inventory)
         # A copy that outgrows this is killed, and its VM wakes.
-        limit_bytes = _SINK_BASE_BYTES + self.settings.copy_max_bytes * len(choice.groups) * 2
+        limit_bytes = _SINK_BASE_BYTES + self.settings.copy_max_bytes * min(len(choice.groups), MOST_FULL_COPIES) * 2
         started = self.sink.site.start(self.log.record.sink_name, limit_bytes)
         self.sink.wire(started, choice.interfaces)
         self._send_files(inventory, {pid for group in choice.groups for pid in group.pids})

@@ -96,6 +96,10 @@ def test_copies_and_their_connections_are_limited():
     choice = chosen(*(connection(22, (pid,), peer_port=pid) for pid in range(10, 11 + MOST_COPIES)))
     assert len(choice.groups) == MOST_COPIES
     assert "copies already" in choice.gateways[-1].reason
+    large = chosen(
+        *(connection(22, (pid,), peer_port=pid) for pid in range(10, 80)), process={"private_bytes": 32 * MIB}
+    )
+    assert len(large.groups) == 64
     (busy,) = chosen(*(connection(22, peer_port=port) for port in range(1001))).gateways
     assert "more than 1000 connections" in busy.reason
 
