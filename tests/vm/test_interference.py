@@ -200,6 +200,16 @@ def test_a_vm_that_a_snapshot_has_read_back_is_trimmed_again(vm):
 
 
 @pytest.mark.long
+def test_a_parked_vm_is_suspended_for_good_through_keep_awake(vm):
+    vm.park(strategy="ram")
+    assert seamless("keep-awake", vm.name, "--", "virsh", "suspend", vm.name).returncode == 0
+    vm.opened.callback(virsh, "resume", vm.name)
+    with pytest.raises(OSError):
+        vm.get()
+    assert (vm.status().state, seamless("wake", vm.name).returncode) == ("paused", 1)
+
+
+@pytest.mark.long
 def test_a_parked_vm_is_shut_down_by_our_command_as_libvirt_refuses_it(vm, bridge_kind):
     vm.park()
     with pytest.raises(ProgramFailed, match="not running"):
