@@ -72,7 +72,7 @@ class ProcessMemory:
         return data
 
     def write(self, address: int, data: bytes) -> None:
-        if os.pwrite(self._memory, data, address) != len(data):
+        if not 0 <= address < 2**63 or os.pwrite(self._memory, data, address) != len(data):
             raise OSError(f"cannot write {len(data)} bytes at {address:#x}")
 
 

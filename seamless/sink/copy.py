@@ -21,7 +21,7 @@ from seamless.protocol.tracer import Restored
 from seamless.sink import calls
 from seamless.sink.clock import Clock, timeout_of
 from seamless.sink.delta import Baseline, initial_watches
-from seamless.sink.sandbox import STOP, Network, Sandbox, Verdict
+from seamless.sink.sandbox import Network, Sandbox, Verdict
 from seamless.sink.trial import Trial
 from seamless.sink.vdso import divert_clocks
 
@@ -29,7 +29,6 @@ _MOST_VDSO_STEPS = 20_000
 _TRAP_FLAG = 0x100
 # Runtimes pause this briefly in the middle of their work. So many such waits may really pass after each input.
 _BRIEF_NS, _MOST_BRIEF_WAITS = 1_000_000, 200
-_TRIAL_SECONDS = 1.0
 _PAIR_BYTES = 16
 
 
@@ -85,24 +84,23 @@ class Copy:
     def _are_all(tids: Collection[int], state: str) -> bool:
         return all(procfs.fields(f"/proc/{tid}/status")["State"].startswith(state) for tid in tids)
 
-    def find_heartbeats(self) -> dict[int, float]:
-        """Before `start`. For each socket that it would send on with no input, after how many seconds."""
-        threads, pages = (
-            [ptrace.thread_state(tid, ptrace.registers(tid), tid) for tid in self.tids],
-            self._baseline.contents(),
-        )
-        self._trial = trial = Trial(self._clock, self._sandbox)
-        deadline, was_still = time.monotonic() + _TRIAL_SECONDS, False
+    def find_heartbeats(self, blocking: Collection[int], deadline: float) -> dict[int, float] | None:
+        """Before `start`. For each socket that it would send on with no input, after how many seconds.
+
+        None if it has not come to rest by the deadline. `blocking` are the inodes of its blocking sockets.
+        """
+        threads = [ptrace.thread_state(tid, ptrace.registers(tid), tid) for tid in self.tids]
+        pages = self._baseline.contents()
+        self._trial = trial = Trial(self._clock, self._sandbox, self._memory, blocking)
+        still_looks = 0  # One could miss a thread that another has just woken.
         self.start()
-        while time.monotonic() < deadline and not self.ended:
+        while still_looks < 2 and time.monotonic() < deadline and not self.ended:
             stops = [(tid, os.waitpid(tid, os.WNOHANG | ptrace.WAIT_ALL)) for tid in self._running]
             for tid, (stopped, status) in stops:
                 if stopped:
                     self.handle(tid, status)
             is_still = not any(stopped for _, (stopped, _) in stops) and self._are_all(self._running, "S")
-            if is_still and was_still:  # One look could miss a thread that another has just woken.
-                break
-            was_still = is_still
+            still_looks = still_looks + 1 if is_still else 0
             os.sched_yield()
         self.halt()
         if self.ended:
@@ -111,7 +109,7 @@ class Copy:
         for thread in threads:
             ptrace.set_thread_state(thread)
         self._trial, self._halted, self._brief_waits, self._clock.skipped_ns = None, {}, 0, 0
-        return trial.heartbeats
+        return trial.heartbeats if still_looks == 2 else None
 
     def start(self) -> None:
         self._running = set(self.tids)
@@ -155,28 +153,24 @@ class Copy:
         return attempt
 
     def _admit(self, tid: int, name: str, registers: ptrace.Registers) -> bool:
-        verdict = self._judge(name, registers.arguments, self.tids.index(tid))
+        try:
+            verdict = self._judge(name, registers.arguments, self.tids.index(tid))
+            if verdict.runs and name in calls.WAITS:
+                self._alter_timeout(tid, name, registers)
+        except OSError:  # A bad pointer, which is for the guest to refuse.
+            return False
         if verdict.answer is not None:
             registers.orig_rax, registers.rax = ptrace.NO_CALL, verdict.answer
             ptrace.set_registers(tid, registers)
         elif not verdict.runs:
             return False
-        elif name in calls.WAITS:
-            try:
-                self._alter_timeout(tid, name, registers)
-            except OSError:  # A bad pointer, which is for the guest to refuse.
-                return False
         (ptrace_syscall if verdict.watch_result or tid in self._altered else ptrace_cont)(tid)
         return True
 
     def _judge(self, name: str, arguments: Sequence[int], thread: int) -> Verdict:
-        if name not in calls.CLOCKS or self._sandbox.points_into_shared_memory(name, arguments):
-            judge = self._trial if self._trial and name not in calls.WAITS else self._sandbox
-            return judge.judge(name, arguments, thread)
-        try:
+        if name in calls.CLOCKS and not self._sandbox.points_into_shared_memory(name, arguments):
             return Verdict(answer=self._clock.answer(name, arguments, self._memory))
-        except OSError:
-            return STOP
+        return (self._trial or self._sandbox).judge(name, arguments, thread)
 
     def _alter_timeout(self, tid: int, name: str, registers: ptrace.Registers) -> None:
         if not (timeout := timeout_of(name, registers.arguments, self._memory, self._clock)):
@@ -211,10 +205,18 @@ class Copy:
         # The leader last: if the copy is dying, its end is not reported before that of the others.
         for tid in sorted(self._running, key=lambda tid: tid == self.restored.pid):
             try:
-                self.handle(tid, os.waitpid(tid, ptrace.WAIT_ALL)[1], halting=True)
+                self.handle(tid, self._next_status(tid), halting=True)
             except (OSError, PtraceError):
                 self.ended = True
         self._running.clear()
+
+    def _next_status(self, tid: int) -> int:
+        """A killed leader is not reported until the threads that were halted before it have been reaped."""
+        halted = set(self._halted) - {self.restored.pid} if tid == self.restored.pid else set()
+        while not (found := os.waitpid(tid, ptrace.WAIT_ALL | (os.WNOHANG if halted else 0)))[0]:
+            halted = {each for each in halted if not os.waitpid(each, ptrace.WAIT_ALL | os.WNOHANG)[0]}
+            os.sched_yield()
+        return found[1]
 
     def export(self) -> ProcessDelta:
         if self.ended:

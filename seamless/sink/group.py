@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import os
 import select
 import socket
 import time
@@ -17,6 +18,8 @@ from seamless.sink.clock import Clock
 from seamless.sink.copy import Copy
 
 _MOST_PROBES = 127
+_TRIAL_SECONDS = 3.0  # for all of a group, as the tracer does nothing else meanwhile
+_POLLING_SECONDS = 1.0  # A thread that looks this often may be the one to answer.
 # A stop this soon after input is taken to come from that input, even if the input was answered.
 _AFTERMATH_SECONDS = 0.5
 # A copy that leaves input unread for this long is waiting for something that only the VM has.
@@ -43,16 +46,19 @@ class Group:
             self._clock = clock = Clock(request.copies[0].pid)
             for restored in request.copies:
                 self.copies.append(Copy(restored, set(self.links) - self._streams, inward, self._note_transfer, clock))
-            self._needs_time = [
-                why for copy in self.copies if (why := self._see_to_heartbeats(copy, request.probed_ports))
-            ]
+            deadline = time.monotonic() + _TRIAL_SECONDS
+            reasons = (self._see_to_heartbeats(copy, request.probed_ports, deadline) for copy in self.copies)
+            self._needs_time = next(filter(None, reasons), "")
         except BaseException:
             self.discard()
             raise
 
-    def _see_to_heartbeats(self, copy: Copy, probed_ports: tuple[int, ...]) -> str:
+    def _see_to_heartbeats(self, copy: Copy, probed_ports: tuple[int, ...], deadline: float) -> str:
         """Returns why the VM must run, if it must. SSH's heartbeats only keep the path open, as TCP's probes do."""
-        for inode, seconds in copy.find_heartbeats().items():
+        blocking = [inode for inode, link in self.links.items() if os.get_blocking(link.fileno())]
+        if (heartbeats := copy.find_heartbeats(blocking, deadline)) is None:
+            return "it did not come to rest in time to show whether it sends heartbeats of its own"
+        for inode, seconds in heartbeats.items():
             link = self.links[inode]
             if inode not in self._streams or {link.getsockname()[1], link.getpeername()[1]}.isdisjoint(probed_ports):
                 return (
@@ -66,7 +72,7 @@ class Group:
 
     def start(self) -> None:
         if self._needs_time:
-            self.notice = Notice(self.notice.token, "wake", self._needs_time[0], needs_time=True)
+            self.notice = Notice(self.notice.token, "wake", self._needs_time, needs_time=True)
             self._notify(self.notice)
             return
         self._backlog = {inode: sockets.queued_bytes(self.links[inode].fileno()) for inode in self._streams}
@@ -110,11 +116,11 @@ class Group:
         if self._exported or self.notice.state != "running":
             return False
         asleep = [
-            (began + max(seconds, UNREAD_SECONDS), inode)
+            (max(began, self._last_input[inode]) + max(seconds, UNREAD_SECONDS), inode)
             for inode in self._unanswered
             for copy in self.copies
             for began, seconds in copy.waiting.values()
-            if began >= self._last_input[inode]
+            if began >= self._last_input[inode] or seconds <= _POLLING_SECONDS
         ]
         if asleep and min(asleep)[0] <= time.monotonic():
             name, origin = self.copies[0].restored.name, self._origin(min(asleep)[1])

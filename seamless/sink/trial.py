@@ -3,20 +3,23 @@
 Before it starts, the copy is run ahead in time with nothing that it does allowed to take effect, and is then put back.
 """
 
-from collections.abc import Sequence
+import errno
+from collections.abc import Collection, Sequence
 
+from seamless.linux.memory import ProcessMemory
 from seamless.sink import calls
-from seamless.sink.clock import Clock
-from seamless.sink.sandbox import RUN, STOP, WATCH, Sandbox, Verdict
+from seamless.sink.clock import Clock, timeout_of
+from seamless.sink.sandbox import STOP, WATCH, Sandbox, Verdict
 
 _HORIZON_NS = 3600 * 10**9
 _MOST_TIMEOUTS = 200
-_PRETENDED = ("epoll_ctl", "setsockopt", "rt_sigaction", "alarm", "setitimer", "madvise")
+_PRETENDED = ("epoll_ctl", "setsockopt", "rt_sigaction", "alarm", "setitimer", "madvise", "munmap")
+_HARMLESS = (*calls.WAITS, *calls.IDENTITY, "mmap", "getsockname", "getpeername", "getsockopt", "ioctl")
 
 
 class Trial:
-    def __init__(self, clock: Clock, sandbox: Sandbox) -> None:
-        self._clock, self._sandbox = clock, sandbox
+    def __init__(self, clock: Clock, sandbox: Sandbox, memory: ProcessMemory, blocking: Collection[int]) -> None:
+        self._clock, self._sandbox, self._memory, self._blocking = clock, sandbox, memory, blocking
         self._timeouts = 0
         self.heartbeats: dict[int, float] = {}  # for each socket's inode, after how many seconds the first came
 
@@ -30,14 +33,19 @@ class Trial:
 
     def judge(self, name: str, arguments: Sequence[int], thread: int) -> Verdict:
         inode = self._sandbox.sockets.get(arguments[0] % 2**32)
-        if name in calls.SENDS and inode and self._clock.skipped_ns:
+        is_plain = name in ("write", "sendto")
+        # Output that it had ready at the freeze is no heartbeat, if the trial can go on past it.
+        if name in calls.SENDS and inode and (self._clock.skipped_ns or not is_plain):
             self.heartbeats.setdefault(inode, self._clock.skipped_ns / 1e9)
-        if name == "write" and not inode:  # A line for its log may come before the heartbeat.
+        if is_plain:  # A line for its log, too, may come before a heartbeat.
             return Verdict(answer=arguments[2])
+        if name in calls.RECEIVES and inode and inode not in self._blocking:
+            return Verdict(answer=2**64 - errno.EAGAIN)
+        if name.startswith("epoll_") and name in calls.WAITS:  # It would use up an edge, or disarm a watch.
+            timeout = timeout_of(name, arguments, self._memory, self._clock)
+            return Verdict(answer=0) if timeout and self.skip(timeout.in_ns) else STOP
         if name in _PRETENDED:
             return Verdict(answer=0)
         if name == "brk":  # A heap that has grown does no harm.
             return WATCH if arguments[0] >= self._sandbox.brk else STOP
-        if name in calls.IDENTITY:
-            return self._sandbox.judge(name, arguments, thread)
-        return RUN if name in ("getsockname", "getpeername") and inode else STOP
+        return self._sandbox.judge(name, arguments, thread) if name in _HARMLESS else STOP

@@ -98,3 +98,33 @@ def test_the_wall_clock_runs_on_and_cpu_time_is_left_to_the_guest(vm):
     assert 0 <= float(ask(link, f"clock {time.CLOCK_BOOTTIME}")) - boot < 0.2
     assert float(ask(link, f"clock {time.CLOCK_PROCESS_CPUTIME_ID}")) >= used
     assert "called clock_gettime" in vm.woke()
+
+
+def test_input_that_is_left_to_a_polling_thread_wakes_the_vm(vm):
+    vm.start_gateway("worker.py", "ticks")
+    link = vm.connect(7000)
+    assert ask(link, "one") == "one"
+    vm.park()
+    assert ask(link, "two") == "two"
+    assert "waited for a timer after input" in vm.woke()
+
+
+def test_the_trial_uses_up_no_edge(vm):
+    vm.start_gateway("worker.py", "edge")
+    link = vm.connect(7000)
+    assert ask(link, "one") == "one"
+    # The request must lie in the socket, unread, when the process is checkpointed.
+    frozen = "/sys/fs/cgroup/seamless-$(pgrep -f '[w]orker.py')"
+    vm.run(f"mkdir {frozen}; pgrep -f '[w]orker.py' > {frozen}/cgroup.procs; echo 1 > {frozen}/cgroup.freeze")
+    link.sendall(b"two\n")
+    vm.park()
+    assert read_until(link) == b"two\n"
+    vm.stays_parked()
+
+
+def test_a_bad_pointer_for_the_time_is_left_to_the_guest(vm):
+    vm.start_gateway("store.py", "epoll")
+    link = vm.connect(7000)
+    vm.park()
+    assert ask(link, "bad-clock") == "-1"
+    assert "called clock_gettime" in vm.woke()

@@ -160,6 +160,7 @@ COMMANDS = {
     "pid": lambda *_: f"{os.getpid()} {os.getuid()}",
     "clock": lambda _, number: time.clock_gettime(int(number or time.CLOCK_MONOTONIC)),
     "steps-back": lambda *_: clock["steps back"],
+    "bad-clock": lambda *_: libc.syscall(228, time.CLOCK_MONOTONIC, ctypes.c_long(-1)),
     "sleep": lambda _, seconds: time.sleep(float(seconds)) or "slept",
     "core": lambda *_: libc.sched_getcpu(),
     "cpu": lambda *_: sum(os.times()[:2]),
