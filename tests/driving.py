@@ -150,3 +150,7 @@ def many_logins_stay_parked(vm):
     assert modes == ["copy"] * 100
     vm.stays_parked(20)
     assert [login.run("echo $$") for login in logins] == shells
+    with vm.api.keep_awake(vm.name):  # The next test needs a guest that has finished with them.
+        for login in logins:
+            login.type("exit\n")
+            login.process.wait(120)
