@@ -203,10 +203,12 @@ def test_a_vm_that_a_snapshot_has_read_back_is_trimmed_again(vm):
 def test_a_parked_vm_is_suspended_for_good_through_keep_awake(vm):
     vm.park(strategy="ram")
     assert seamless("keep-awake", vm.name, "--", "virsh", "suspend", vm.name).returncode == 0
-    vm.opened.callback(virsh, "resume", vm.name)
-    with pytest.raises(OSError):
-        vm.get()
-    assert (vm.status().state, seamless("wake", vm.name).returncode) == ("paused", 1)
+    try:
+        with pytest.raises(OSError, match=r"timed out|No route to host"):
+            vm.get()
+        assert (vm.status().state, seamless("wake", vm.name).returncode) == ("paused", 1)
+    finally:
+        virsh("resume", vm.name)
 
 
 @pytest.mark.long
