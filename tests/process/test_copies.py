@@ -157,6 +157,7 @@ def test_a_periodic_task_waits_for_the_wake(vm):
     link = vm.connect(7000, prepare=probe_often)
     assert ask(link, "set colour blue") == "stored"
     vm.park()
+    assert ask(link, "chores") == "begun"  # Not earlier: one that fell due during the checkpoint would run at once.
     vm.stays_parked(4)
     assert (ask(link, "get colour"), vm.gateway("python3").mode) == ("blue", "copy")
 

@@ -62,10 +62,12 @@ def feature_futexes():
 
 def feature_chore():
     def chore():
+        kept["chores"].wait()
         while True:
             time.sleep(1)
             os.stat("/etc")
 
+    kept["chores"] = threading.Event()
     threading.Thread(target=chore, daemon=True).start()
 
 
@@ -161,6 +163,7 @@ COMMANDS = {
     "clock": lambda _, number: time.clock_gettime(int(number or time.CLOCK_MONOTONIC)),
     "steps-back": lambda *_: clock["steps back"],
     "bad-clock": lambda *_: libc.syscall(228, time.CLOCK_MONOTONIC, ctypes.c_long(-1)),
+    "chores": lambda *_: kept["chores"].set() or "begun",
     "sleep": lambda _, seconds: time.sleep(float(seconds)) or "slept",
     "core": lambda *_: libc.sched_getcpu(),
     "cpu": lambda *_: sum(os.times()[:2]),
