@@ -41,8 +41,14 @@ def points_of(strategy):
     return [*itertools.dropwhile(shared.__contains__, parks), *wake_points(strategy)]
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("action", ["fail", "kill"])
+@pytest.mark.parametrize(
+    ("action", "strategy"),
+    [
+        pytest.param(action, strategy, marks=[pytest.mark.long] * (action == "kill" and strategy != "ram"))
+        for action in ("fail", "kill")
+        for strategy in STRATEGIES
+    ],
+)
 def test_a_fault_at_any_point_loses_no_connection(host, vm, bridge_kind, action, strategy):
     vm.policy(strategy=strategy)
     vm.start_gateway("store.py", "epoll", "udp")

@@ -39,6 +39,7 @@ print("got", len(b"x" * (550 << 20)) >> 20)
 KILLS = "grep oom_kill /proc/vmstat"
 
 
+@pytest.mark.long
 def test_a_balloon_gives_way_to_a_process_that_needs_its_pages(vm):
     login, kills = vm.login(*PATIENT), vm.run(f"cat > /tmp/worker.py; {KILLS}", PATIENT_WORKER.encode())
     login.type("python3 /tmp/worker.py\n")
