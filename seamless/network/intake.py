@@ -9,6 +9,7 @@ from seamless.network.frames import Flow, Kind, Packet
 
 _MOST_FLOWS = 1000
 _JITTER = 0.85
+_MOST_JOINED = 16
 
 
 @dataclass
@@ -20,11 +21,13 @@ class Intake:
     def is_keepalive(self, packet: Packet, ports: Collection[int], most_bytes: int, least_seconds: float) -> bool:
         """On `ports` any small payload is one. Elsewhere it must repeat the size of the last one, after a silence."""
         flow, now = packet.inbound_flow(), time.monotonic()
-        if packet.length > most_bytes or flow.port in ports or flow.peer_port in ports:
-            return packet.length <= most_bytes
-        at, size, seq = self._last.pop(flow, (-math.inf, 0, -1))
+        at, size, seq = self._last.get(flow, (-math.inf, 0, -1))
+        is_on_ports = flow.port in ports or flow.peer_port in ports
+        if packet.length > most_bytes:  # TCP joins the keep-alives that had to wait for an acknowledgement.
+            return is_on_ports and size > 0 and packet.length in range(0, size * _MOST_JOINED + 1, size)
+        self._last.pop(flow, None)
         self._last[flow] = now, packet.length, packet.seq
         if len(self._last) > _MOST_FLOWS:
             del self._last[next(iter(self._last))]
         is_resent = packet.kind is Kind.TCP and packet.seq == seq
-        return is_resent or (packet.length == size and now - at >= least_seconds * _JITTER)
+        return is_on_ports or is_resent or (packet.length == size and now - at >= least_seconds * _JITTER)

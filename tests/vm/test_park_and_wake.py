@@ -155,8 +155,8 @@ def test_systemd_never_restarts_a_confined_or_watched_unit(vm):
     vm.park()
     modes = {each.ports: (each.mode, "watchdog" in each.reason) for each in vm.status().gateways}
     assert (modes["tcp/7000",], modes["tcp/7001",]) == (("copy", False), ("guard", True))
-    assert ask(links[0], "set colour gold") == "stored"
     vm.stays_parked(8)
+    assert ask(links[0], "set colour gold") == "stored"
     assert [ask(link, "pid") for link in links] == pids
     assert ask(links[0], "get colour") == "gold"
     assert vm.run("sleep 4; systemctl show confined watched -p NRestarts --value").split() == ["0", "0"]

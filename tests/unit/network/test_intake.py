@@ -13,6 +13,8 @@ from tests.unit.samples import tcp
     ("port", "segments", "verdicts"),
     [
         (22, [(0, 1, 52), (1, 2, 68), (2, 3, 200)], [True, True, False]),
+        (22, [(0, 1, 52), (6, 1, 156), (7, 2, 157), (8, 3, 5200)], [True, True, False, False]),
+        (443, [(0, 1, 100), (20, 2, 200)], [False, False]),
         (443, [(0, 1, 30), (20, 2, 30), (40, 3, 30)], [False, True, True]),
         (443, [(0, 1, 30), (20, 2, 30), (20.2, 2, 30)], [False, True, True]),
         (443, [(0, 1, 30), (20, 2, 31), (21, 3, 31)], [False, False, False]),
