@@ -17,6 +17,7 @@ from seamless.linux import cgroups, procfs
 from seamless.linux.waiting import wait_until
 from seamless.protocol.errors import SeamlessError
 from seamless.swap_suspend.cap import Cap
+from tests import released
 
 Request = Callable[[], float]  # returns the seconds from its first packet to the first byte of the reply
 _ASLEEP_SECONDS = 1.0
@@ -84,6 +85,7 @@ class Guest:
 
     def checkpoint(self, login: Login) -> None:
         """Of the process that a park would copy for this login."""
+        released.install_agent(self.station.name, released=True)
         script, pid = Path(restore_in_guest.__file__).read_bytes(), login.run("echo $PPID")
         guests.ssh(self.station.name, f"PYTHONPATH=$(command -v seamless-agent) python3 - {pid}", script, 300)
 

@@ -82,7 +82,6 @@ def measure(_rounds: int) -> Report:
     image = images.guest_image((), SUITE, say)
     guests.start_guest(_TEMPLATE, image, _MEMORY_MIB, "ovs", say)
     template = libvirt.open(layout.LIBVIRT_URI).lookupByName(_TEMPLATE.name)
-    Guest(_TEMPLATE).api.park(_TEMPLATE.name, dry_run=True)  # CRIU's self-test is then done for all.
     http(_TEMPLATE)()
     (saved := layout.STATE / "template").mkdir()
     template.save(str(saved / "memory"))

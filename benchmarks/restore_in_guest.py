@@ -1,4 +1,4 @@
-"""Runs in a guest, with its agent as the library: dumps a process as a park would, for `RESTORE` to restore.
+"""Runs in a guest, with the first release's agent as the library: has CRIU dump a process, for `RESTORE` to restore.
 
 The restore has no socket and no descriptor to bring back, and the guest is awake. So it is a lower bound.
 """
@@ -8,15 +8,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-from seamless.guest_agent import graft
-from seamless.guest_agent.dump import dump, external_name, mapped_files
-from seamless.guest_agent.freezer import Original
-from seamless.guest_agent.groups import Group
-
 FOLDER = Path("/run/checkpoint")
 
 
 def checkpoint(pid: int) -> None:
+    from seamless.guest_agent.dump import dump, external_name, mapped_files  # type: ignore[import-not-found]
+
+    from seamless.guest_agent import graft
+    from seamless.guest_agent.freezer import Original
+    from seamless.guest_agent.groups import Group
+
     original = Original.of(pid)
     (group := Group("benchmark", (original,))).save()
     try:

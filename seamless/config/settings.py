@@ -112,7 +112,7 @@ class VmSettings(kind.Table):
     copy_processes: Many[kind.Pattern] = ()
     "Exceptions to the two lists above"
     hold_deadline_seconds: kind.Deadline = 5.0
-    "How long the checkpoint of one gateway may hold its packets"
+    "How long one gateway may stay frozen before its copy runs"
     resident_target_bytes: kind.Size = 52 * MIB
     "The most that `swap` keeps of the paused VM, apart from page tables beyond 4 MiB. Less makes wakes slower"
     idle_after_seconds: OrOff[kind.Period] = None

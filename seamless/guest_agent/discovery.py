@@ -7,13 +7,12 @@ import dataclasses
 import os
 
 from seamless.guest_agent import room, socket_table
-from seamless.guest_agent.dump import mapped_files
+from seamless.guest_agent.address_space import mapped_files
 from seamless.guest_agent.firewall import read_firewall
 from seamless.guest_agent.fs_freeze import frozen_filesystems
-from seamless.guest_agent.self_test import copy_obstacle
 from seamless.guest_agent.socket_filters import bound_device, filter_obstacle
 from seamless.guest_agent.usage import inhibitors
-from seamless.linux import netlink, procfs, sockets
+from seamless.linux import cgroups, netlink, procfs, sockets
 from seamless.linux.memory import areas_of
 from seamless.protocol.guest import ABANDONED_SECONDS
 from seamless.protocol.inventory import Inventory, Process, Socket
@@ -39,7 +38,16 @@ def discover() -> Inventory:
         procfs.cpu_flags(),
         copy_obstacle(),
         (*frozen_filesystems(), *inhibitors()),
+        makes_drafts=True,
     )
+
+
+def copy_obstacle() -> str:
+    if cgroups.UNIFIED not in cgroups.hierarchies():
+        return "the guest has no cgroup v2 freezer; boot it with systemd.unified_cgroup_hierarchy=1"
+    if not os.path.exists("/proc/sys/kernel/ns_last_pid"):  # A graft could not suspend a gateway's seccomp filter.
+        return "the guest's kernel lacks CONFIG_CHECKPOINT_RESTORE; use the distribution's"
+    return room.shortage(0)
 
 
 def _with_holders(found: Socket, holders: dict[int, int]) -> Socket:
@@ -59,7 +67,7 @@ def _describe(pid: int, candidate: bool) -> Process:
     units = [part for part in procfs.text(f"/proc/{pid}/cgroup").split("/") if ".service" in part or ".scope" in part]
     private_bytes = room.private_bytes(status)
     obstacle = (_process_obstacle(pid, status) or room.shortage(private_bytes)) if candidate else ""
-    files = mapped_files(pid) if candidate and not obstacle else ()
+    files = mapped_files(pid, areas_of(pid)) if candidate and not obstacle else ()
     unit = units[-1].split("\n")[0] if units else ""
     return Process(pid, status["Name"], unit, private_bytes, files, obstacle, candidate and _watchdog_seconds(pid) > 0)
 

@@ -25,7 +25,7 @@ def _is_emulated() -> bool:
 def fixed_addresses() -> Iterator[None]:
     """Programs that this thread starts meanwhile load where they did last time.
 
-    QEMU translates code anew for each address. CRIU at a new one at each park would be slower, and would fill the
+    QEMU translates code anew for each address. A program at a new one at each park would be slower, and would fill the
     cache of translations, whose flush makes the host forget which pages a wake needs.
     """
     before = libc.syscall(libc.Call.PERSONALITY, _QUERY)

@@ -22,7 +22,7 @@ from seamless.linux.libc import PAGE_BYTES, Call
 from seamless.linux.memory import ProcessMemory
 from seamless.linux.waiting import wait_until
 from seamless.protocol.errors import Refused, SeamlessError
-from seamless.protocol.state import Delta, ProcessDelta, ReplayedCall, SocketDelta
+from seamless.protocol.state import Delta, ProcessDelta, SocketDelta
 
 log = logging.getLogger(__name__)
 _MONOTONIC_COARSE, _MOST_LAG_SECONDS = 6, 1
@@ -66,22 +66,6 @@ def _abort(group: Group) -> None:
     thaw(group)
 
 
-def make_call(group: Group, original: Original, call: ReplayedCall) -> None:
-    """In a frozen original with one thread. It is a graft of the thread's own state, so `recover` can finish it."""
-    ptrace.seize_stopped(original.pid, ptrace.O_SUSPEND_SECCOMP)  # If that is not allowed, it fails harmlessly here.
-    try:
-        registers = ptrace.registers(original.pid)
-        registers.settle()
-        delta = Delta((ProcessDelta((ptrace.thread_state(original.pid, registers, original.pid),), (call,), (), b""),))
-    finally:
-        ptrace.detach(original.pid)
-    group.keep_delta(delta)
-    losses = _apply(group, delta)
-    group.drop_delta()
-    if losses:
-        raise SeamlessError(losses[0])
-
-
 def _apply(group: Group, delta: Delta) -> list[str]:
     losses = []
     originals = {original.pid: original for original in group.originals if original.is_alive()}
@@ -117,7 +101,7 @@ def _graft_process(group: Group, original: Original, delta: ProcessDelta) -> Non
             site = next((site for site in group.sites if site.pid == original.pid), None) or Site.of(original.pid)
             results = replay(original, site, memory, delta)
             for call, result in zip(delta.calls, results):
-                if call.number in (Call.MMAP, Call.BRK) and result != call.arguments[0]:
+                if call.number in (Call.MMAP, Call.BRK) and call.arguments[0] not in (0, result):
                     raise SeamlessError(f"it could not get the memory that its copy had ({result})")
         for index, address in enumerate(delta.page_addresses):
             memory.write(address, delta.pages[index * PAGE_BYTES : (index + 1) * PAGE_BYTES])
@@ -180,7 +164,8 @@ def _leave_repair_mode(inodes: tuple[int, ...]) -> None:
     holders = socket_table.holders()
     for holder in (min(holders[inode].items()) for inode in inodes if inode in holders):
         with contextlib.suppress(OSError, SeamlessError), sockets.borrow(*holder) as link:
-            sockets.read_socket(link)  # That is what was cut short, and it ends by leaving the mode.
+            if sockets.is_in_repair(link):
+                sockets.read_socket(link)  # That is what was cut short, and it ends by leaving the mode.
 
 
 def finish(pids: Collection[int] | None = None) -> None:

@@ -42,7 +42,7 @@ class Group:
     stalled: tuple[int, ...] = ()  # the inodes of sockets whose input can wait until the wake
     scratch: bool = False
     sites: tuple[Site, ...] = ()
-    reading: tuple[int, ...] = ()  # the inodes of sockets that the checkpoint may have in repair mode
+    reading: tuple[int, ...] = ()  # the inodes of the copied sockets, which the checkpoint may have in repair mode
 
     @property
     def folder(self) -> Path:

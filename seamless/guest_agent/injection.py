@@ -7,17 +7,20 @@ the next agent repeats the graft, which sets all their registers. No signal is s
 
 from __future__ import annotations
 
+import contextlib
+import re
 from dataclasses import dataclass
 
 from seamless.guest_agent.freezer import Original
 from seamless.linux import procfs, ptrace
-from seamless.linux.memory import ProcessMemory
+from seamless.linux.memory import Area, ProcessMemory, areas_of
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.state import ProcessDelta
 
 _SLEEP = ptrace.SYSCALL_INSTRUCTION + bytes.fromhex("b822000000 ebf7")  # mov $SYS_pause, %eax; jmp to the call
 _SPIN = ptrace.SYSCALL_INSTRUCTION + bytes.fromhex("f390 ebfc")  # pause; jmp to the pause
 _LOOP_BYTES, _BUFFER_BYTES = 16, 112
+_FILTERED = re.compile(r"\nSeccomp:\t[12]")
 
 
 @dataclass(frozen=True)
@@ -30,15 +33,14 @@ class Site:
     filtered: bool  # Without its tracer the process is under its own seccomp filter, which may kill it for sleeping.
 
     @classmethod
-    def of(cls, pid: int) -> Site:
+    def of(cls, pid: int, areas: list[Area] | None = None) -> Site:
+        area = next((area for area in areas or areas_of(pid) if area.permissions in ("r-xp", "rwxp")), None)
+        if not area:
+            raise SeamlessError("it has no readable code of its own")
         with ProcessMemory(pid) as memory:
-            # CRIU borrows the first code too, so that page is the process's own already.
-            area = next((area for area in memory.areas() if area.permissions in ("r-xp", "rwxp")), None)
-            if not area:
-                raise SeamlessError("it has no readable code of its own")
             code = memory.read(area.start, _LOOP_BYTES + _BUFFER_BYTES)
-        statuses = (procfs.fields(f"/proc/{tid}/status") for tid in procfs.threads(pid))
-        return cls(pid, area.start, code, any(status.get("Seccomp", "0") != "0" for status in statuses))
+        statuses = (procfs.text(f"/proc/{tid}/status") for tid in procfs.threads(pid))
+        return cls(pid, area.start, code, any(map(_FILTERED.search, statuses)))
 
 
 def replay(original: Original, site: Site, memory: ProcessMemory, delta: ProcessDelta) -> list[int]:
@@ -46,17 +48,16 @@ def replay(original: Original, site: Site, memory: ProcessMemory, delta: Process
     if any(len(call.buffer) > _BUFFER_BYTES for call in delta.calls):
         raise SeamlessError(f"a call's buffer is over {_BUFFER_BYTES} bytes")
     ptrace.write_code(original.pid, memory, site.address, _SPIN if site.filtered else _SLEEP)
-    for thread in delta.threads:
-        ptrace.divert(thread, site.address + len(ptrace.SYSCALL_INSTRUCTION))
-    leader = ptrace.Registers.from_buffer_copy(delta.threads[0].registers)
-    buffer_at, results = site.address + _LOOP_BYTES, []
-    original.thaw()
-    try:
+    caller = delta.threads[-1]  # If the process is killed, a wait for its leader would also be one for the others.
+    base, buffer_at, results = ptrace.Registers.from_buffer_copy(caller.registers), site.address + _LOOP_BYTES, []
+    with contextlib.ExitStack() as afterwards:
+        afterwards.callback(ptrace.write_code, original.pid, memory, site.address, site.code)
+        for thread in delta.threads:
+            ptrace.divert(thread, site.address + len(ptrace.SYSCALL_INSTRUCTION))
+        afterwards.callback(original.freeze)
+        original.thaw()
         for call in delta.calls:
             if call.buffer:
                 ptrace.write_code(original.pid, memory, buffer_at, call.buffer)
-            results.append(ptrace.make_call(original.pid, leader, call, site.address, buffer_at))
-    finally:
-        original.freeze()
-    ptrace.write_code(original.pid, memory, site.address, site.code)
+            results.append(ptrace.make_call(caller.tid, base, call, site.address, buffer_at))
     return results

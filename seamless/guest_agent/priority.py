@@ -5,9 +5,9 @@ At a wake that matters most: setting the clock stirs up systemd and every timer 
 
 import contextlib
 import os
+from collections.abc import Iterator
 
 AGENT_PRIORITY = 2
-CRIU_PRIORITY = 1  # below the agent, which must be able to end it
 
 
 def hurry(priority: int) -> None:
@@ -20,5 +20,10 @@ def relax() -> None:
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-def is_hurrying() -> bool:
-    return os.sched_getparam(0).sched_priority > 0
+@contextlib.contextmanager
+def hurrying() -> Iterator[None]:
+    hurry(AGENT_PRIORITY)
+    try:
+        yield
+    finally:
+        relax()

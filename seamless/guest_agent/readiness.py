@@ -21,16 +21,16 @@ _NOT_INPUT = (procfs.EPOLL, "anon_inode:[timerfd]", "anon_inode:[signalfd]")
 
 
 def current_call(tid: int) -> list[int]:
-    """A frozen thread's system call and its arguments; empty if it is not in one."""
+    """A thread's system call and its arguments; empty if it runs, or is not in one."""
     words = procfs.text(f"/proc/{tid}/syscall").split()
     return [int(word, 0) for word in words[:7]] if len(words) > 7 else []
 
 
 def may_wait_for(pid: int, descriptors: Collection[int]) -> bool:
-    """False only if the frozen process is certainly waiting for something else, as an SSH login's monitor is."""
-    if len(procfs.threads(pid)) > 1:
+    """False only if the process is certainly waiting for something else, as an SSH login's monitor is."""
+    if len(procfs.threads(pid)) > 1 or not (call := current_call(pid)):
         return True
-    number, first, second, *_ = current_call(pid)
+    number, first, second, *_ = call
     if number in (_READ, _READV, _RECVFROM, _RECVMSG):
         return first in descriptors
     with ProcessMemory(pid) as memory:

@@ -77,7 +77,7 @@ def rehearse(gateways: Iterable[int]) -> None:
     budget_pages = _TOUCHED_PAGES
     for pid in gateways:
         with contextlib.suppress(OSError), ProcessMemory(pid) as memory:
-            runs = page_runs(pid, [area for area in memory.areas() if not area.shared], PRIVATE)
+            runs = page_runs(pid, [area for area in memory.areas() if area.accessible and not area.shared], PRIVATE)
             pages = [address for start, end in runs for address in range(start, end, PAGE_BYTES)]
             if len(pages) <= budget_pages:
                 budget_pages -= len(pages)

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import os
-import shutil
 import threading
 import time
 from typing import Any, Callable
 
 from seamless.guest_agent import graft, groups, hooks, readiness, rehearsal, schedule, socket_table
-from seamless.guest_agent.checkpoint import checkpoint
+from seamless.guest_agent.checkpoint import Checkpointing
 from seamless.guest_agent.discovery import discover
 from seamless.guest_agent.emulation import fixed_addresses
 from seamless.guest_agent.fs_freeze import frozen_filesystems
 from seamless.guest_agent.head_start import HeadStart
 from seamless.guest_agent.priority import AGENT_PRIORITY, hurry, relax
 from seamless.guest_agent.probing import probe_peers
-from seamless.guest_agent.self_test import trial_dump
 from seamless.guest_agent.usage import inhibitors, measure_usage
 from seamless.linux import procfs
 from seamless.protocol import guest, idle
-from seamless.protocol.errors import SeamlessError
+from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.guest import done
 from seamless.protocol.inventory import Inventory
 from seamless.protocol.release import VERSION
-from seamless.protocol.state import Delta, Snapshot
+from seamless.protocol.state import Delta, Update
 
 
 class Requests:
@@ -32,7 +30,9 @@ class Requests:
         self._keep_clock = keep_clock
         self.head_start = HeadStart()
         self._finished = False
+        self._checkpoint: Checkpointing | None = None
         self._keepalives: tuple[guest.Keepalive, ...] = ()
+        self._lent = ""
         self._gateways: tuple[int, ...] = ()
         self._listening: frozenset[int] = frozenset()
 
@@ -45,8 +45,10 @@ class Requests:
             guest.BeforePark: done(self._before_park),
             guest.GetMemory: lambda _: guest.Memory(*map(procfs.meminfo_bytes, ("MemTotal", "MemFree"))),
             guest.Read: _read,
-            guest.WarmUp: done(lambda _: trial_dump()),
-            guest.Checkpoint: _checkpoint,
+            guest.WarmUp: lambda _: guest.Done(),
+            guest.Checkpoint: lambda request: self._begin(request).whole(),
+            guest.Draft: lambda request: self._begin(request).draft(),
+            guest.CatchUp: self._catch_up,
             guest.HandOver: done(_hand_over),
             guest.ProbePeers: done(self._probe_peers),
             guest.PrepareRehearsal: _prepare_rehearsal,
@@ -70,11 +72,29 @@ class Requests:
         return inventory
 
     def _before_park(self, _: guest.BeforePark) -> None:
-        self._finished = False
+        self._finished, self._lent = False, ""
         graft.finish()  # A snapshot that was taken during an earlier park brings its frozen originals back.
         hooks.before_park()
 
+    def _begin(self, request: guest.Checkpoint) -> Checkpointing:
+        self._end_checkpoint()
+        self._checkpoint = Checkpointing(request)
+        return self._checkpoint
+
+    def _catch_up(self, request: guest.CatchUp) -> Update:
+        if not self._checkpoint or self._checkpoint.token != request.token:
+            raise Refused("the agent was restarted after the draft")
+        return self._checkpoint.catch_up(request.deadline_seconds)
+
+    def _end_checkpoint(self) -> None:
+        """Later than could be, when no client waits for it."""
+        if self._checkpoint:
+            self._checkpoint.remove_images()
+        self._checkpoint = None
+
     def _probe_peers(self, _: guest.ProbePeers) -> None:
+        self._end_checkpoint()
+        self._lent = _lent_socket()
         self._keepalives = probe_peers(_frozen_inodes())
 
     def _rehearse(self, _: guest.Rehearse) -> None:
@@ -82,7 +102,7 @@ class Requests:
         rehearsal.rehearse(self._gateways)
 
     def _confirm(self, _: guest.Confirm) -> guest.Confirmation:
-        confirmation = guest.Confirmation(self._activity(), self._keepalives)
+        confirmation = guest.Confirmation(self._lent or self._activity(), self._keepalives)
         hurry(AGENT_PRIORITY)
         if not (confirmation.activity or self._keep_clock):
             self.head_start.give(self._gateways)
@@ -91,6 +111,7 @@ class Requests:
     def _finish(self, request: guest.Finish) -> None:
         self.head_start.end()
         relax()
+        self._end_checkpoint()
         graft.finish()
         if not self._finished:  # The daemon repeats a request whose answer is late.
             self._finished = True
@@ -115,14 +136,6 @@ def _schedule(_: idle.GetSchedule) -> idle.Schedule:
         return schedule.read_schedule()
 
 
-def _checkpoint(request: guest.Checkpoint) -> Snapshot:
-    hurry(AGENT_PRIORITY)
-    try:
-        return checkpoint(request)
-    finally:
-        relax()
-
-
 def _prepare_rehearsal(request: guest.PrepareRehearsal) -> Delta:
     delta = rehearsal.freeze_scratch_process(request.token)
     hurry(AGENT_PRIORITY)
@@ -131,6 +144,14 @@ def _prepare_rehearsal(request: guest.PrepareRehearsal) -> Delta:
 
 def _frozen_inodes() -> set[int]:
     return {connection.inode for group in groups.frozen_groups() for connection in group.connections}
+
+
+def _lent_socket() -> str:
+    """A freeze has no time to look through every process for a socket that was passed on after the draft."""
+    frozen = groups.frozen_groups()
+    holders, pids = socket_table.holders() if frozen else {}, {each.pid for group in frozen for each in group.originals}
+    strangers = {pid for group in frozen for inode in group.reading for pid in holders.get(inode, ())} - pids
+    return f"a socket that was passed to process {min(strangers)}" if strangers else ""
 
 
 def _read(request: guest.Read) -> guest.Chunk:
@@ -143,4 +164,3 @@ def _hand_over(request: guest.HandOver) -> None:
     if not group or group.reached("thawed"):
         raise SeamlessError("its originals were thawed before the hand-over")
     group.mark("handed-over")
-    shutil.rmtree(group.images, ignore_errors=True)

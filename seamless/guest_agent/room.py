@@ -7,18 +7,17 @@ import os
 from seamless.linux import procfs
 
 _MIB = 1 << 20
-_CRIU_BYTES = 16 * _MIB
 _MEMORY_MARGIN_BYTES = 32 * _MIB
 _RUN_MARGIN_BYTES = 4 * _MIB  # The guest's own services write there too.
 
 
 def shortage(size_bytes: int) -> str:
-    """Why a process with this much memory of its own cannot be dumped, or nothing."""
+    """Why a process with this much memory of its own cannot have a checkpoint, or nothing."""
     run = os.statvfs("/run")
     if (free_bytes := run.f_bavail * run.f_frsize) < size_bytes + _RUN_MARGIN_BYTES:
         return f"the guest's /run has only {free_bytes // _MIB} MiB free, too little for a checkpoint; make room there"
     # A graft has its delta both in the agent and in a file.
-    if is_running_out(2 * size_bytes + _CRIU_BYTES):
+    if is_running_out(2 * size_bytes):
         return "the guest has too little memory available for a checkpoint; give it more"
     return ""
 

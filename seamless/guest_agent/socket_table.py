@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from seamless.linux import procfs
 from seamless.linux.socket_rows import socket_rows
@@ -34,10 +34,10 @@ def loopback_connections() -> tuple[int, ...]:
     return tuple(found.inode for found in _sockets("self") if found.state == "established" and _is_loopback(found))
 
 
-def holders() -> dict[int, dict[int, int]]:
+def holders(pids: Iterable[int] | None = None) -> dict[int, dict[int, int]]:
     """For each socket's inode, the processes that hold it, each with a descriptor for it."""
     found: dict[int, dict[int, int]] = {}
-    for pid in procfs.pids():
+    for pid in procfs.pids() if pids is None else pids:
         for descriptor, link in procfs.descriptors(pid).items():
             if inode := procfs.socket_inode(link):
                 found.setdefault(inode, {})[pid] = descriptor

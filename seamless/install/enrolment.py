@@ -9,11 +9,9 @@ import paramiko
 from seamless import ssh
 from seamless.hypervisor.direct import Definition, definition
 from seamless.install.agent_bundle import build_agent, install_script, uninstall_script
-from seamless.install.guest_setup import CRIU_SCRIPT, PROBE_SCRIPT
+from seamless.install.guest_setup import PROBE_SCRIPT
 from seamless.install.guest_shell import ScriptFailed, default_target, run_as_root
 from seamless.protocol.errors import Refused, SeamlessError
-
-_PACKAGE_SECONDS = 900
 
 
 @dataclass(frozen=True)
@@ -21,7 +19,7 @@ class Enrolment:
     vm: str
     changed: bool
     restart_needed: bool
-    criu: bool
+    criu: bool  # whether the guest has it, which makes no difference to the agent
     warnings: tuple[str, ...]
 
 
@@ -44,17 +42,6 @@ def install(uri: str, vm: str, target: str | None, say: Callable[[str], None]) -
                     f"{vm} needs a restart to get the channel ({obstacle}); a reboot from inside is not enough: "
                     f"run `virsh shutdown {vm}`, then `virsh start {vm}`"
                 )
-            criu = "has-criu" in facts
-            if not criu:
-                say("Installing criu from the guest's packages")
-                try:
-                    run_as_root(session, CRIU_SCRIPT, timeout_seconds=_PACKAGE_SECONDS)
-                    criu = changed = True
-                except ScriptFailed as error:
-                    warnings.append(
-                        f"criu could not be installed ({error}); until it is, {vm} parks with guards only, "
-                        "and keep-alives on open connections wake it"
-                    )
             say("Installing the agent")
             try:
                 changed |= "unchanged" not in run_as_root(session, install_script(), build_agent()).splitlines()
@@ -62,7 +49,7 @@ def install(uri: str, vm: str, target: str | None, say: Callable[[str], None]) -
                 raise SeamlessError(
                     f"the agent was not installed in {vm}: {error}; see `journalctl -u seamless-agent` there"
                 ) from None
-    return Enrolment(vm, changed, obstacle is not None, criu, tuple(warnings))
+    return Enrolment(vm, changed, obstacle is not None, "has-criu" in facts, tuple(warnings))
 
 
 def uninstall(uri: str, vm: str, target: str | None, say: Callable[[str], None]) -> tuple[str, ...]:

@@ -15,35 +15,15 @@ cat /sys/class/dmi/id/product_uuid /sys/class/net/*/address 2> /dev/null
 exit 0
 """
 
-CRIU_SCRIPT = """\
-has() { command -v "$1" > /dev/null; }
-if has criu; then
-    exit 0
-elif has apt-get; then
-    export DEBIAN_FRONTEND=noninteractive
-    get() { apt-get -qq -y -o DPkg::Lock::Timeout=60 --no-install-recommends --no-remove install criu; }
-    get || { apt-get -qq update && get; }
-elif has dnf; then
-    dnf -q -y install criu
-elif has zypper; then
-    zypper --quiet --non-interactive install criu
-elif has pacman; then
-    pacman -S --noconfirm --needed criu
-else
-    echo "it has none of apt-get, dnf, zypper and pacman"
-    exit 1
-fi
-"""
+# The first release's Ansible role runs this in each guest that has no CRIU. The agent needs none.
+CRIU_SCRIPT = "exit 0\n"
 
 _STAGED = "/run/seamless-agent.pyz"
 
 
 def cloud_init_user_data() -> str:
     bundle = base64.b64encode(gzip.compress(build_agent(), mtime=0)).decode()
-    commands = (
-        f"({CRIU_SCRIPT}) || echo 'seamless: without criu, this VM parks with guards only'",
-        f"trap 'rm -f {_STAGED}' EXIT\n(\n{install_script()}) < {_STAGED}",
-    )
+    command = f"trap 'rm -f {_STAGED}' EXIT\n(\n{install_script()}) < {_STAGED}"
     lines = [
         "#cloud-config",
         "write_files:",
@@ -52,6 +32,6 @@ def cloud_init_user_data() -> str:
         "    encoding: gz+b64",
         f"    content: {bundle}",
         "runcmd:",
-        *(f"  - {json.dumps(['sh', '-c', command])}" for command in commands),  # JSON is YAML too.
+        f"  - {json.dumps(['sh', '-c', command])}",  # JSON is YAML too.
     ]
     return "\n".join(lines) + "\n"

@@ -1,10 +1,12 @@
 """The lab's VMs: booted once, saved, and from then on restored."""
 
+import contextlib
 import os
 import re
 import shlex
 import shutil
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from seamless.hypervisor import direct
@@ -20,6 +22,7 @@ from seamless.protocol.errors import SeamlessError
 _TRANSLATION_MIB = 256
 # Under QEMU 7.2's emulation, cmpxchg16b can leave garbage in the flags register, and the guest's kernel then panics.
 _EMULATED_CPU = "<cpu mode='custom'><model>qemu64</model><feature policy='disable' name='cx16'/></cpu>"
+_QUOTA_PERIOD_MICROSECONDS = 100_000
 
 
 def accelerator() -> str:
@@ -121,3 +124,14 @@ def start_guest(
             domain = connection.defineXML(re.sub(r"<disk .*?(?=<target)", storage, xml, count=1, flags=re.DOTALL))
         connection.restoreFlags(str(saved / "memory"), domain.XMLDesc())
         _refresh(vm)
+
+
+@contextlib.contextmanager
+def throttled(vm: str, cores: float) -> Iterator[None]:
+    """Hold a VM to a share of a core."""
+    limit = ("virsh", "--connect", layout.LIBVIRT_URI, "schedinfo", vm, "--live", "--set")
+    run(*limit, f"global_quota={round(cores * _QUOTA_PERIOD_MICROSECONDS)}")
+    try:
+        yield
+    finally:
+        run(*limit, "global_quota=-1")

@@ -13,6 +13,7 @@ from seamless.sink.image import SUITE, bootstrap, build_sink_archive
 
 Report = Callable[[str], None]
 
+# `criu` is for the first release's agent, which tests and benchmarks install.
 _GUEST_PACKAGES = (
     *("linux-image-cloud-amd64", "tiny-initramfs", "systemd-sysv", "udev", "dbus", "libpam-systemd"),
     *("openssh-server", "nginx", "criu", "python3", "iproute2", "procps", "cron"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -11,10 +12,11 @@ from collections.abc import Iterable
 from seamless.linux import libc
 from seamless.linux.memory import ProcessMemory
 from seamless.protocol.errors import SeamlessError
-from seamless.protocol.state import ReplayedCall, ThreadState
+from seamless.protocol.state import ReplayedCall, Rseq, ThreadState
 
 _POKETEXT, _GETREGS, _SETREGS, _DETACH, _SYSCALL = 4, 12, 13, 17, 24
 _GETREGSET, _SETREGSET, _SEIZE, _INTERRUPT, _GETSIGMASK, _SETSIGMASK = 0x4204, 0x4205, 0x4206, 0x4207, 0x420A, 0x420B
+_GET_RSEQ_CONFIGURATION = 0x420F
 _NT_PRFPREG, _NT_X86_XSTATE = 2, 0x202
 O_TRACESYSGOOD, O_TRACESECCOMP, O_EXITKILL, O_SUSPEND_SECCOMP = 1, 1 << 7, 1 << 20, 1 << 21
 EVENT_SECCOMP, EVENT_STOP = 7, 128
@@ -26,6 +28,7 @@ SYSCALL_INSTRUCTION = b"\x0f\x05"
 INTERRUPTED = frozenset(2**64 - code for code in (4, 512, 513, 514, 516))
 RESTART_SYSCALL = 219
 _ALL_SIGNALS = 2**64 - 1
+USER_CODE, USER_DATA = 0x33, 0x2B  # the segments of a 64-bit process
 
 # In an XSAVE area: where the legacy registers end, the features that the kernel enabled, and those that are saved.
 _FXSAVE_REGISTERS, _FXSAVE_BYTES, _ENABLED_AT, _SAVED_AT, _EXTENDED_AT = 416, 512, 464, 512, 576
@@ -73,7 +76,13 @@ def interrupt(tid: int) -> None:
 
 
 def detach(tid: int) -> None:
-    _ptrace(_DETACH, tid)
+    """From a stopped thread, and from a leader last. One that was killed is reaped, so that its parent hears."""
+    try:
+        _ptrace(_DETACH, tid)
+    except ProcessLookupError:
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(tid, WAIT_ALL)
+        raise
 
 
 def wait(tid: int) -> int:
@@ -110,6 +119,14 @@ def _set_signal_mask(tid: int, mask: int) -> None:
     _ptrace(_SETSIGMASK, tid, 8, ctypes.byref(ctypes.c_ulong(mask)))
 
 
+def rseq(tid: int) -> Rseq:
+    """Linux before 5.13 does not tell."""
+    found = ctypes.create_string_buffer(24)
+    with contextlib.suppress(OSError):
+        _ptrace(_GET_RSEQ_CONFIGURATION, tid, len(found), found)
+    return Rseq(*struct.unpack_from("QII", found))
+
+
 def _register_set(request: int, tid: int, kind: int, data: bytes) -> bytes:
     buffer = ctypes.create_string_buffer(data, len(data))
     vector = (ctypes.c_ulong * 2)(ctypes.addressof(buffer), len(data))
@@ -128,6 +145,12 @@ def _avx_512_part(state: bytes) -> slice:
     """Intel leaves room for MPX before it, and AMD does not."""
     start = _INTEL_AVX_512_AT if len(state) >= _INTEL_AVX_512_AT + _AVX_512_BYTES else _AVX_END
     return slice(start, start + _AVX_512_BYTES)
+
+
+def vector_registers(state: bytes) -> tuple[int, bytes, bytes]:
+    """Of an XSAVE area: the features that it has saved, the upper halves of AVX, and the part of AVX-512."""
+    (saved,) = struct.unpack_from("Q", state, _SAVED_AT)
+    return saved, state[_EXTENDED_AT:_AVX_END], state[_avx_512_part(state)] if saved & _AVX_512 else b""
 
 
 def merge_fpu(own: bytes, other: bytes) -> bytes:
@@ -152,11 +175,16 @@ def thread_state(tid: int, values: Registers, known_as: int) -> ThreadState:
     return ThreadState(known_as, bytes(values), _fpu(tid), _signal_mask(tid))
 
 
-def set_thread_state(state: ThreadState) -> None:
+def put_back(state: ThreadState) -> None:
+    """What `divert` and `make_call` change."""
     set_registers(state.tid, Registers.from_buffer_copy(state.registers))
+    _set_signal_mask(state.tid, state.signal_mask)
+
+
+def set_thread_state(state: ThreadState) -> None:
+    put_back(state)
     fpu = merge_fpu(_fpu(state.tid), state.fpu)
     _register_set(_SETREGSET, state.tid, _NT_X86_XSTATE if len(fpu) > _FXSAVE_BYTES else _NT_PRFPREG, fpu)
-    _set_signal_mask(state.tid, state.signal_mask)
 
 
 def write_code(tid: int, memory: ProcessMemory, address: int, data: bytes) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 
 from seamless.linux import libc
 from seamless.protocol.errors import SeamlessError
-from seamless.protocol.state import Endpoint, SocketState, TcpState
+from seamless.protocol.state import BlankSocket, Endpoint, SocketState, TcpState
 
 TCP_ESTABLISHED = 1
 TCP_LISTEN = 10
@@ -106,6 +106,10 @@ def _repairing(link: socket.socket) -> Iterator[None]:
         link.setsockopt(SOL_SOCKET, socket.SO_REUSEADDR, bool(reuse))
 
 
+def is_in_repair(link: socket.socket) -> bool:
+    return link.type == socket.SOCK_STREAM and bool(link.getsockopt(IPPROTO_TCP, _TCP_REPAIR))
+
+
 def read_socket(link: socket.socket) -> SocketState:
     options = {}
     for name, (level, option) in OPTIONS.items():
@@ -163,26 +167,29 @@ def read_tcp(link: socket.socket) -> TcpState:
         )
 
 
-def recreate(state: SocketState) -> socket.socket:
-    """A new socket, in this thread's network namespace."""
-    family = socket.AF_INET6 if state.ipv6 else socket.AF_INET
-    link = socket.socket(family, socket.SOCK_STREAM if state.tcp else socket.SOCK_DGRAM)
-    try:
-        for name, value in state.options.items():
-            if name in OPTIONS and any(value):
-                link.setsockopt(*OPTIONS[name], value)
-        if state.tcp and state.peer:
-            write_tcp(link, state.local, state.peer, state.tcp)
-        else:
-            link.setsockopt(SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            link.bind(_address(state.local))
-            if state.peer:
-                link.connect(_address(state.peer))
-        os.set_blocking(link.fileno(), state.blocking)
-    except BaseException:
-        link.close()
-        raise
-    return link
+def blank(kind: BlankSocket) -> socket.socket:
+    """In this thread's network namespace."""
+    family = socket.AF_INET6 if kind.ipv6 else socket.AF_INET
+    return socket.socket(family, socket.SOCK_STREAM if kind.stream else socket.SOCK_DGRAM)
+
+
+def fill(link: socket.socket, state: SocketState) -> None:
+    """Give a blank socket its state, which may be a guest's. No name is looked up, and no connection opened."""
+    if bool(state.tcp and state.peer) != (link.type == socket.SOCK_STREAM):
+        raise SeamlessError("a socket's state is of another kind than the socket")
+    for end in filter(None, (state.local, state.peer)):
+        socket.inet_pton(link.family, end.address)
+    for name, value in state.options.items():
+        if name in OPTIONS and any(value):
+            link.setsockopt(*OPTIONS[name], value)
+    if state.tcp and state.peer:
+        write_tcp(link, state.local, state.peer, state.tcp)
+    else:
+        link.setsockopt(SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        link.bind(_address(state.local))
+        if state.peer:
+            link.connect(_address(state.peer))
+    os.set_blocking(link.fileno(), state.blocking)
 
 
 def disconnect(link: socket.socket) -> None:

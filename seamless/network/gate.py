@@ -6,7 +6,7 @@ sink, nobody again from the recall to the graft, and then the VM. None of these 
 
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from seamless.network.conversations import Conversations, HeartbeatMeter, QuietConnection
 from seamless.network.diversion import Diversion
@@ -14,11 +14,13 @@ from seamless.network.frames import FIN, RST, URG, Flow, Kind, Packet, arp_probe
 from seamless.network.hold import MOST_FRAMES, Held, Hold
 from seamless.network.plan import Rules, Verdict
 from seamless.protocol.guest import Keepalive
+from seamless.protocol.state import TcpState
 from seamless.protocol.tracer import Datagram
 
 # More than this through a connection that is about to be copied is no keep-alive.
 _KEEPALIVE_BUDGET_BYTES = 16 << 10
 _IMPATIENT_SECONDS = 1.0
+_MOST_WITHHELD = 32
 STALLED = "a stall so long that the guest may have given it up"
 _REHEARSAL_MAC = bytes.fromhex("025ea31e5500")
 
@@ -44,6 +46,7 @@ class Gate:
         self._tokens: dict[Flow, str] = {}  # of the copied sockets
         self._in_sink: set[str] = set()
         self._datagrams: deque[Held] = deque(maxlen=MOST_FRAMES)  # the last that went to copies
+        self._withheld: deque[Held] = deque(maxlen=_MOST_WITHHELD)  # the last that the VM sent on held connections
         self._candidate_bytes: Counter[Flow] = Counter()
         self._asleep = self._running_briefly = self._sink_dismissed = False
         self._watching = True
@@ -74,9 +77,14 @@ class Gate:
     def hold(self, token: str, flows: Iterable[Flow]) -> None:
         with self._lock:
             self._tokens.update(dict.fromkeys(flows, token))
+            self._withheld.clear()
 
-    def hand_over(self, token: str) -> None:
+    def hand_over(self, token: str, frozen: Mapping[Flow, TcpState] | None = None) -> None:
+        """What the originals sent before they were `frozen` goes out first. The sink would resend it only after 1 s."""
         with self._lock:
+            for nic, packet in self._withheld:
+                if frozen and (state := frozen.get(packet.outbound_flow())) and _is_within(packet, state):
+                    nic.to_network(packet.frame)
             self._in_sink.add(token)
             for held in self._hold.take(token):
                 self._admit(held)
@@ -228,7 +236,10 @@ class Gate:
         packet = parse(frame)
         flow = packet.outbound_flow()
         with self._lock:
-            if (packet.kind is Kind.TCP and flow in self._tokens) or frame[:6] == _REHEARSAL_MAC:
+            if packet.kind is Kind.TCP and flow in self._tokens:
+                self._withheld.append(Held(nic, packet))
+                return
+            if frame[:6] == _REHEARSAL_MAC:
                 return
             nic.to_network(frame)
             if packet.length and not packet.multicast:
@@ -267,3 +278,10 @@ class Gate:
             self.sink_seeks -= {held.packet.source, held.packet.destination}
         if send := self._sinks.get(held.nic):
             send(held.packet.frame)
+
+
+def _is_within(packet: Packet, state: TcpState) -> bool:
+    """Whether the segment says nothing that a socket in this state does not know."""
+    sends = (packet.seq + packet.length - state.send_seq) % 2**32 <= len(state.unacknowledged)
+    acknowledges = (state.receive_seq + len(state.unread) - packet.ack) % 2**32 < 2**31
+    return sends and acknowledges and not packet.flags & (FIN | RST)

@@ -14,7 +14,7 @@ READ_LIMIT_BYTES = 2 << 20
 # A guest that runs this long with frozen gateways and no word from the daemon may thaw them. Since the release after
 # the first, it does so only once the daemon has hung up, or has shown that it knows of no park.
 ABANDONED_SECONDS = 60
-CRIU_GRACE_SECONDS = 5  # for a dump that was called off at its deadline to end by itself
+UPDATE_LIMIT_BYTES = 4 << 20  # of the pages in an `Update`
 
 
 @dataclass(frozen=True)
@@ -80,18 +80,31 @@ class Chunk:
 
 @dataclass(frozen=True)
 class WarmUp:
-    """Dump a scratch process, so that a checkpoint does not wait for CRIU to come back from the host's swap."""
+    """Only for an agent that makes no drafts. It dumps with CRIU, which must first come back from the host's swap."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Freeze the processes that hold these sockets, and dump them. Answered by `Snapshot`."""
+    """Freeze the processes that hold these sockets, and describe them. Answered by `Snapshot`."""
 
     token: str
     pids: tuple[int, ...]
     inodes: tuple[int, ...]
     deadline_seconds: float
     stall_loopback: bool = False  # their connections to the guest's own servers carry heartbeats, which can wait
+
+
+@dataclass(frozen=True)
+class Draft(Checkpoint):
+    """The same while the processes run on, and so without their vitals or their sockets' state."""
+
+
+@dataclass(frozen=True)
+class CatchUp:
+    """Freeze the processes of the last draft. Answered by `Update`, or refused if they have changed too much."""
+
+    token: str
+    deadline_seconds: float
 
 
 @dataclass(frozen=True)

@@ -65,3 +65,4 @@ class Inventory:
     cpu_flags: tuple[str, ...]
     copy_obstacle: str  # why this guest can have no copies at all
     inhibitors: tuple[str, ...]
+    makes_drafts: bool = False

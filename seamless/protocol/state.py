@@ -47,6 +47,15 @@ class SocketState:
 
 
 @dataclass(frozen=True)
+class BlankSocket:
+    """One whose state is yet to come."""
+
+    inode: int
+    ipv6: bool
+    stream: bool
+
+
+@dataclass(frozen=True)
 class Watch:
     """One registration with an epoll instance."""
 
@@ -105,6 +114,7 @@ class Snapshot:
     sockets: tuple[SocketState, ...]
     monotonic_ns: int
     boottime_ns: int
+    blanks: tuple[BlankSocket, ...] = ()  # A draft has these and no `sockets`. Its copies need an `Update` to run.
 
 
 @dataclass(frozen=True)
@@ -123,6 +133,44 @@ class ThreadState:
     registers: bytes
     fpu: bytes
     signal_mask: int
+
+
+@dataclass(frozen=True)
+class Rseq:
+    """Where a thread keeps its restartable sequences. The address is 0 if it has none."""
+
+    address: int = 0
+    size_bytes: int = 0
+    signature: int = 0
+
+
+@dataclass(frozen=True)
+class Vitals:
+    """What only a stopped process shows."""
+
+    threads: tuple[ThreadState, ...]  # the leader first
+    rseqs: tuple[Rseq, ...]
+    actions: bytes  # the kernel's struct sigaction for each signal from 1 to 64
+    alarm: bytes  # a struct itimerval
+    brk: int
+
+
+@dataclass(frozen=True)
+class ProcessUpdate:
+    vitals: Vitals
+    descriptors: tuple[Descriptor, ...]  # Only their watches may differ from the draft's.
+    page_addresses: tuple[int, ...]
+    pages: bytes
+
+
+@dataclass(frozen=True)
+class Update:
+    """What brings the copies of a draft up to the moment at which their originals were frozen."""
+
+    processes: tuple[ProcessUpdate, ...]
+    sockets: tuple[SocketState, ...]
+    monotonic_ns: int
+    boottime_ns: int
 
 
 @dataclass(frozen=True)

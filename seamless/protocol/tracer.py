@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from seamless.protocol.state import Delta, Descriptor, Identity, Span
+from seamless.protocol.state import Delta, Descriptor, Identity, ProcessUpdate, Rseq, Span
 
 TRACER_PROTOCOL = 1
 
@@ -21,6 +21,7 @@ class Restored:
     shared: tuple[Span, ...]
     brk: int
     vdso: Span  # the guest kernel's, which CRIU patched to jump into the host's
+    rseqs: tuple[Rseq, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,9 @@ class Adopt:
     sockets: tuple[Lent, ...]
     inward_networks: tuple[str, ...]  # addresses that the guest reaches without its NICs, and the sink cannot
     probed_ports: tuple[int, ...] = (22,)  # on which TCP's keep-alive probes can stand in for heartbeats
+    updates: tuple[ProcessUpdate, ...] = ()  # one for each copy, if they were restored from a draft
+    monotonic_ns: int = 0  # The guest's clocks at the freeze. The first release sends none.
+    boottime_ns: int = 0
 
 
 @dataclass(frozen=True)

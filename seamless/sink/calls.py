@@ -18,7 +18,7 @@ NUMBERS = {name: number for number, name in NAMES.items()}
 # These leave nothing but memory, registers and the signal mask, and the seccomp filter lets them through.
 ALWAYS = (
     *("pause", "rt_sigsuspend", "restart_syscall", "sched_yield"),
-    *("clock_getres", "getitimer", "getrandom", "rt_sigprocmask"),
+    *("clock_getres", "getrandom", "rt_sigprocmask"),
 )
 # So do these, but the tracer keeps their time. Each wait is given with the place of its timeout among its arguments.
 CLOCKS = ("clock_gettime", "gettimeofday", "time")

@@ -23,12 +23,12 @@ _TICK_NS, _MOST_TICKED_NS = 1000, 200_000_000
 class Clock:
     """One for each group."""
 
-    def __init__(self, pid: int) -> None:
-        """It begins where the time namespace that the copy was restored in has come to."""
+    def __init__(self, pid: int, monotonic_ns: int = 0, boottime_ns: int = 0) -> None:
+        """It begins at the freeze, or if that is not given, where the copy's time namespace has come to."""
         rows = map(str.split, procfs.text(f"/proc/{pid}/timens_offsets").splitlines())
         offsets = {name: int(seconds) * 10**9 + int(nanoseconds) for name, seconds, nanoseconds in rows}
-        self._monotonic_ns = time.monotonic_ns() + offsets["monotonic"]
-        self._boottime_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) + offsets["boottime"]
+        self._monotonic_ns = monotonic_ns or time.monotonic_ns() + offsets["monotonic"]
+        self._boottime_ns = boottime_ns or time.clock_gettime_ns(time.CLOCK_BOOTTIME) + offsets["boottime"]
         self._ticked_ns = 0
         self.skipped_ns = 0  # by a trial, which moves every clock
 

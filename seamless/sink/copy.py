@@ -16,9 +16,9 @@ from seamless.linux.libc import PAGE_BYTES, Call
 from seamless.linux.memory import ProcessMemory
 from seamless.linux.waiting import wait_until
 from seamless.protocol.errors import SeamlessError
-from seamless.protocol.state import ProcessDelta, ReplayedCall, Span
+from seamless.protocol.state import ProcessDelta, ProcessUpdate, ReplayedCall, Span
 from seamless.protocol.tracer import Restored
-from seamless.sink import calls
+from seamless.sink import calls, catch_up
 from seamless.sink.clock import Clock, timeout_of
 from seamless.sink.delta import Baseline, initial_watches
 from seamless.sink.sandbox import Network, Sandbox, Verdict
@@ -40,6 +40,7 @@ class Copy:
         inward: Sequence[Network],
         on_transfer: Callable[[int, bool], None],
         clock: Clock,
+        update: ProcessUpdate | None = None,
     ) -> None:
         """`on_transfer` is told the socket's inode, and whether bytes were received rather than sent."""
         self.restored = restored
@@ -54,7 +55,9 @@ class Copy:
         self.ended = False
         self._memory = ProcessMemory(restored.pid)
         try:
-            self._confine()
+            self._confine(update)
+            if update:
+                catch_up.set_state(self.tids, self._memory, update)
             self._clock_code = divert_clocks(restored.pid, self._memory, restored.vdso)
             self._baseline = baseline = Baseline(restored, self._memory)
         except BaseException:
@@ -63,22 +66,28 @@ class Copy:
         self._sandbox = Sandbox(restored, self._memory, datagram_inodes, inward, baseline.fixed, baseline.reserved)
         self._vdso = [restored.vdso, *(Span(each.start, each.end) for each in self._memory.areas() if each.from_kernel)]
 
-    def _confine(self) -> None:
-        pid = self.restored.pid
+    def _confine(self, update: ProcessUpdate | None) -> None:
+        caller = self.tids[-1]  # If the copy is killed, a wait for its leader would also be one for the others.
         if len(self.tids) != len(self.restored.tids) or not wait_until(lambda: self._are_all(self.tids, "T"), 2, 0.001):
             raise SeamlessError("its copy was not left stopped")
         for tid in self.tids:
             ptrace.seize_stopped(tid, ptrace.O_TRACESECCOMP | ptrace.O_EXITKILL)
-        # The filter goes in last, as nothing more can be injected after it. Its page stays, read-only.
+        if update:
+            catch_up.set_vitals(caller, self._memory, update.vitals)
+        # The filter's page stays, read-only.
         program = calls.seccomp_filter()
         page = ReplayedCall(Call.MMAP, (0, PAGE_BYTES, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
-        address, *watched = ptrace.make_calls(pid, self._memory, [page, *initial_watches(self.restored)])
+        address, *watched = ptrace.make_calls(caller, self._memory, [page, *initial_watches(self.restored)])
         if address < 0 or any(watched):
             raise SeamlessError("its epoll registrations cannot be made again")
         self._memory.write(address, program)
         self._zero_time_at = address + PAGE_BYTES - _PAIR_BYTES
-        if any(ptrace.make_calls(pid, self._memory, calls.install_filter(address, len(program)))):
+        if any(ptrace.make_calls(caller, self._memory, calls.install_filter(address, len(program)))):
             raise SeamlessError("its copy could not be put under the seccomp filter")
+        for tid, rseq in zip(self.tids, self.restored.rseqs, strict=False):  # With one, a thread can divert a call.
+            register = ReplayedCall(Call.RSEQ, (rseq.address, rseq.size_bytes, 0, rseq.signature))
+            if rseq.address and any(ptrace.make_calls(tid, self._memory, [register])):
+                raise SeamlessError("its restartable sequences cannot be registered in the sink")
 
     @staticmethod
     def _are_all(tids: Collection[int], state: str) -> bool:

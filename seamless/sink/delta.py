@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import hashlib
-import itertools
 import mmap
 import select
 import struct
@@ -11,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from seamless.linux import procfs
 from seamless.linux.libc import PAGE_BYTES, Call
-from seamless.linux.memory import PRIVATE, Area, ProcessMemory, page_runs
+from seamless.linux.memory import PRIVATE, Area, ProcessMemory, page_runs, subtract
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.state import ReplayedCall, Span, Watch
 from seamless.protocol.tracer import Restored
@@ -29,21 +28,6 @@ def _digest(page: bytes | memoryview) -> bytes:
 
 
 _ZERO_PAGE = _digest(bytes(PAGE_BYTES))
-
-
-def subtract(spans: Iterable[Span], holes: Iterable[Span]) -> list[Span]:
-    ordered, rest = sorted((hole for hole in holes if hole.start < hole.end), key=lambda hole: hole.start), []
-    reach = list(itertools.accumulate((hole.end for hole in ordered), max))
-    for span in spans:
-        start, index = span.start, bisect.bisect_right(reach, span.start)
-        while index < len(ordered) and ordered[index].start < span.end:
-            if start < ordered[index].start:
-                rest.append(Span(start, ordered[index].start))
-            start = max(start, ordered[index].end)
-            index += 1
-        if start < span.end:
-            rest.append(Span(start, span.end))
-    return rest
 
 
 def _area_at(areas: Sequence[Area], address: int) -> Area | None:

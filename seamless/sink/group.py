@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import itertools
 import os
 import select
 import socket
@@ -43,9 +44,10 @@ class Group:
                 self.links[lent.inode] = sockets.borrow(lent.pid, lent.descriptor)
             self._streams = {inode for inode, link in self.links.items() if link.type == socket.SOCK_STREAM}
             inward = [ipaddress.ip_network(network) for network in request.inward_networks]
-            self._clock = clock = Clock(request.copies[0].pid)
-            for restored in request.copies:
-                self.copies.append(Copy(restored, set(self.links) - self._streams, inward, self._note_transfer, clock))
+            self._clock = clock = Clock(request.copies[0].pid, request.monotonic_ns, request.boottime_ns)
+            datagrams = set(self.links) - self._streams
+            for restored, update in itertools.zip_longest(request.copies, request.updates):
+                self.copies.append(Copy(restored, datagrams, inward, self._note_transfer, clock, update))
             deadline = time.monotonic() + _TRIAL_SECONDS
             reasons = (self._see_to_heartbeats(copy, request.probed_ports, deadline) for copy in self.copies)
             self._needs_time = next(filter(None, reasons), "")

@@ -1,13 +1,18 @@
 """All that one machine does for sinks: their containers, their files, CRIU's restore and the tracer."""
 
+import os
 import shutil
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from seamless.linux import sockets
 from seamless.protocol import guest, tracer
-from seamless.protocol.state import Snapshot
+from seamless.protocol.errors import BadMessage
+from seamless.protocol.state import ProcessUpdate, Snapshot, Update
+from seamless.sink.catch_up import as_updated
 from seamless.sink.container import Containers, Sink
 from seamless.sink.file_cache import FileCache, Reader
 from seamless.sink.restore import Restorer, Source
@@ -35,15 +40,26 @@ class SinkHost:
         self._restorers: dict[str, Restorer] = {}
         self._lock = threading.Lock()
 
-    def restore(self, job: Restoration, read: Reader) -> None:
-        """Leaves the copies in the sandbox, stopped."""
+    def restore(self, job: Restoration, read: Reader, catch_up: Callable[[], Update]) -> None:
+        """Leaves the copies in the sandbox, stopped. `catch_up` is called once those of a draft are restored."""
         self.tracer.renew()
         with self._lock:
             restorer = self._restorers.setdefault(job.sink.name, Restorer(job.sink, self._work_folder))
         source = Source(read, lambda file: self.files.obtain(job.vm_uuid, file, read), job.limit_bytes)
-        with restorer.restore(job.snapshot, source, time.monotonic() + job.seconds) as (copies, sockets):
-            request = tracer.Adopt(job.token, copies, sockets, job.inward_networks, job.probed_ports)
-            self.tracer.call(request, guest.Done)
+        with restorer.restore(job.snapshot, source, time.monotonic() + job.seconds) as (copies, links):
+            frozen: Snapshot | Update = job.snapshot
+            updates: tuple[ProcessUpdate, ...] = ()
+            if job.snapshot.blanks:
+                frozen = catch_up()
+                updates = frozen.processes
+                if len(updates) != len(copies):
+                    raise BadMessage("its update does not fit its draft")
+                copies = tuple(map(as_updated, copies, updates))
+            for state in frozen.sockets:
+                sockets.fill(links[state.inode], state)
+            lent = tuple(tracer.Lent(inode, os.getpid(), link.fileno()) for inode, link in links.items())
+            rules, clocks = (job.inward_networks, job.probed_ports), (frozen.monotonic_ns, frozen.boottime_ns)
+            self.tracer.call(tracer.Adopt(job.token, copies, lent, *rules, updates, *clocks), guest.Done)
 
     def remove(self, name: str) -> None:
         with self._lock:

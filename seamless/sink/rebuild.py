@@ -11,11 +11,24 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from seamless.linux.libc import PAGE_BYTES
-from seamless.linux.ptrace import INTERRUPTED, NO_CALL, RESTART_SYSCALL, SYSCALL_INSTRUCTION
+from seamless.linux.ptrace import INTERRUPTED, NO_CALL, RESTART_SYSCALL, SYSCALL_INSTRUCTION, USER_CODE, USER_DATA
+from seamless.protocol import criu_schemas as schemas
+from seamless.protocol import criu_wire as wire
+from seamless.protocol.criu_schemas import (
+    ANONYMOUS,
+    FILE_PRIVATE,
+    HEAP,
+    MAP_GROWSDOWN,
+    MAP_NORESERVE,
+    REGULAR,
+    STACK,
+    VDSO,
+    VSYSCALL,
+    VVAR,
+)
+from seamless.protocol.criu_wire import Magic, Message
 from seamless.protocol.errors import BadMessage
-from seamless.protocol.state import ProcessImage, Span
-from seamless.sink import schemas, wire
-from seamless.sink.wire import Magic, Message
+from seamless.protocol.state import ProcessImage, Rseq, Span
 
 NOBODY = 65534
 MOST_THREADS = 1024
@@ -23,13 +36,10 @@ MOST_DESCRIPTORS = 16384
 MOST_MAPPINGS = 4096
 PAGES_IMAGE = "pages-1.img"
 
-_REGULAR, _STACK, _VSYSCALL, _VDSO, _HEAP, _FILE, _ANONYMOUS, _VVAR = 1, 2, 4, 8, 32, 64, 512, 4096
-_MAP_GROWSDOWN, _MAP_NORESERVE = 0x100, 0x4000
 _USER_SPACE_END = 1 << 47
 _PAGE_PRESENT = 4
 # Unknown fields are skipped one by one, so padding would cost seconds. Each of these is well above what CRIU writes.
 _THREAD_BYTES, _MAPPING_BYTES, _PAGE_RUN_BYTES, _SPARE_BYTES = 6144, 128, 48, 1 << 16
-_USER_CODE, _USER_DATA = 0x33, 0x2B  # the segments of a 64-bit process
 _X86_64 = _ALIVE = _REGULAR_FILE = 1
 _LOCK_SKIP = 2
 _ROOT_ID = 1
@@ -41,6 +51,7 @@ class Rebuilt:
     images: dict[str, bytes]  # by file name; the pages are not among them
     brk: int
     vdso: Span
+    rseqs: tuple[Rseq, ...]  # The images have none: with one, the guest could divert the calls that confine the copy.
 
 
 def inherited_name(descriptor: int) -> str:
@@ -80,10 +91,13 @@ def rebuild(process: ProcessImage, pid: int, files: Mapping[int, int], descripto
         f"mm-{pid}.img": one(Magic.MM, schemas.MM, mm),
         f"pagemap-{pid}.img": wire.image(Magic.PAGEMAP, _pagemap(process, mm["vmas"])),
     }
-    for tid, core in zip(threads, process.cores, strict=True):
-        images[f"core-{tid}.img"] = one(Magic.CORE, schemas.CORE, _core(core, process.name, tid == pid))
-    vdso = next((Span(area["start"], area["end"]) for area in mm["vmas"] if area["status"] & _VDSO), Span(0, 0))
-    return Rebuilt(images, mm["brk"], vdso)
+    rseqs = []
+    for tid, image in zip(threads, process.cores, strict=True):
+        core = _core(image, process.name, tid == pid)
+        rseqs.append(Rseq(*map(core["thread_core"].pop("rseq", {}).get, schemas.RSEQ, (0, 0, 0))))
+        images[f"core-{tid}.img"] = one(Magic.CORE, schemas.CORE, core)
+    vdso = next((Span(area["start"], area["end"]) for area in mm["vmas"] if area["status"] & VDSO), Span(0, 0))
+    return Rebuilt(images, mm["brk"], vdso, tuple(rseqs))
 
 
 def _check_sizes(process: ProcessImage) -> None:
@@ -105,11 +119,11 @@ def _core(image: bytes, name: str, leader: bool) -> Message:
     core = wire.first_entry(Magic.CORE, schemas.GUEST_CORE, image)
     info = core["thread_info"]
     registers, fpu = info["gpregs"], info["fpregs"]
-    if registers["cs"] != _USER_CODE or ("tc" in core) != leader:
+    if registers["cs"] != USER_CODE or ("tc" in core) != leader:
         raise BadMessage("it is not a 64-bit process, or its threads are described wrongly")
     if (len(fpu["st_space"]), len(fpu["xmm_space"]), len(info["tls"])) != (32, 64, 3):
         raise BadMessage("its registers are incomplete")
-    registers.update(ss=_USER_DATA, ds=0, es=0, fs=0, gs=0)
+    registers.update(ss=USER_DATA, ds=0, es=0, fs=0, gs=0)
     info["tls"] = [
         {**dict.fromkeys(entry, 0), "entry": 12 + number, "read_exec_only": 1, "not_present": 1}
         for number, entry in enumerate(info["tls"])
@@ -139,18 +153,18 @@ def _mm(process: ProcessImage, file_ids: Mapping[int, int]) -> Message:
     blank = {"pgoff": 0, "shmid": 0, "fd": -1}
     # What was shared becomes inaccessible, so that a touch stops the copy.
     areas: list[Message] = [
-        {**blank, "start": span.start, "end": span.end, "prot": 0, "status": _REGULAR | _ANONYMOUS, "flags": 0}
+        {**blank, "start": span.start, "end": span.end, "prot": 0, "status": REGULAR | ANONYMOUS, "flags": 0}
         for span in process.shared
     ]
     for vma in mm["vmas"]:
-        if vma["status"] & _VSYSCALL:
+        if vma["status"] & VSYSCALL:
             continue
         area = {**blank, "start": vma["start"], "end": vma["end"], "prot": vma["prot"] & 7}
-        area["flags"] = vma["flags"] & (_MAP_GROWSDOWN | _MAP_NORESERVE)
+        area["flags"] = vma["flags"] & (MAP_GROWSDOWN | MAP_NORESERVE)
         if vma["start"] in file_ids:
-            area.update(status=_REGULAR | _FILE, shmid=file_ids[vma["start"]], pgoff=vma["pgoff"], fdflags=0)
-        elif vma["status"] & _ANONYMOUS:
-            area["status"] = _REGULAR | _ANONYMOUS | vma["status"] & (_STACK | _VDSO | _HEAP | _VVAR)
+            area.update(status=REGULAR | FILE_PRIVATE, shmid=file_ids[vma["start"]], pgoff=vma["pgoff"], fdflags=0)
+        elif vma["status"] & ANONYMOUS:
+            area["status"] = REGULAR | ANONYMOUS | vma["status"] & (STACK | VDSO | HEAP | VVAR)
         else:
             raise BadMessage(f"its mapping at {vma['start']:#x} is of a kind that cannot be copied")
         areas.append(area)
@@ -160,7 +174,7 @@ def _mm(process: ProcessImage, file_ids: Mapping[int, int]) -> Message:
     if not aligned or edges != sorted(edges) or any(area["start"] == area["end"] for area in areas):
         raise BadMessage("its mappings overlap, or lie outside user space")
     for area in areas:
-        area["flags"] |= mmap.MAP_PRIVATE | (mmap.MAP_ANONYMOUS if area["status"] & _ANONYMOUS else 0)
+        area["flags"] |= mmap.MAP_PRIVATE | (mmap.MAP_ANONYMOUS if area["status"] & ANONYMOUS else 0)
     return {**mm, "vmas": areas, "exe_file_id": file_ids[min(file_ids)], "dumpable": 0}
 
 

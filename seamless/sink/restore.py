@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from seamless.linux import cgroups, criu_log, libc, procfs, sockets
+from seamless.linux import cgroups, libc, procfs, sockets
 from seamless.linux.programs import ProgramFailed, run
 from seamless.protocol.errors import BadMessage, SeamlessError
-from seamless.protocol.state import MappedFile, ProcessImage, Snapshot
-from seamless.protocol.tracer import Lent, Restored
-from seamless.sink import launcher
+from seamless.protocol.state import BlankSocket, MappedFile, ProcessImage, Snapshot
+from seamless.protocol.tracer import Restored
+from seamless.sink import criu_log, launcher
 from seamless.sink.container import Sink
 from seamless.sink.file_cache import Reader, chunks
 from seamless.sink.rebuild import MOST_THREADS, PAGES_IMAGE, inherited_name, rebuild
@@ -45,17 +45,18 @@ class Restorer:
     @contextlib.contextmanager
     def restore(
         self, snapshot: Snapshot, source: Source, deadline: float
-    ) -> Iterator[tuple[tuple[Restored, ...], tuple[Lent, ...]]]:
-        """The sockets stay open for as long as the context lasts. If it fails, the copies are killed."""
+    ) -> Iterator[tuple[tuple[Restored, ...], dict[int, socket.socket]]]:
+        """The sockets are blank, and stay open for as long as the context lasts. If it fails, the copies are killed."""
         if sum(abs(process.pages_bytes) for process in snapshot.processes) > source.limit_bytes:
             raise BadMessage("its checkpoint is larger than `copy_max`")
+        kinds = snapshot.blanks or [BlankSocket(each.inode, each.ipv6, bool(each.tcp)) for each in snapshot.sockets]
+        launch = launcher.command(self._sink.pid, self._work_folder, snapshot.monotonic_ns, snapshot.boottime_ns)
         before = set(self._members())
         try:
             with contextlib.ExitStack() as opened:
                 with libc.in_network(self._sink.network):
-                    links = {state.inode: opened.enter_context(sockets.recreate(state)) for state in snapshot.sockets}
-                copies = tuple(self._restore(each, snapshot, links, source, deadline) for each in snapshot.processes)
-                yield copies, tuple(Lent(inode, os.getpid(), link.fileno()) for inode, link in links.items())
+                    links = {kind.inode: opened.enter_context(sockets.blank(kind)) for kind in kinds}
+                yield tuple(self._restore(each, launch, links, source, deadline) for each in snapshot.processes), links
         except BaseException:
             for pid in set(self._members()) - before:
                 with contextlib.suppress(ProcessLookupError):
@@ -71,7 +72,7 @@ class Restorer:
     def _restore(
         self,
         process: ProcessImage,
-        snapshot: Snapshot,
+        launch: list[str],
         links: dict[int, socket.socket],
         source: Source,
         deadline: float,
@@ -105,18 +106,18 @@ class Restorer:
             with (folder / PAGES_IMAGE).open("wb") as pages:
                 pages.writelines(chunks(source.read, process.pages, process.pages_bytes))
             inherited = {*files.values(), *descriptors.values()}
-            self._run_criu(folder, keep(os.open(folder, os.O_RDONLY)), inherited, snapshot, deadline)
+            self._run_criu(folder, keep(os.open(folder, os.O_RDONLY)), inherited, launch, deadline)
 
         for host_pid in self._members():
             if procfs.fields(f"/proc/{host_pid}/status")["NSpid"].split()[-1] == str(pid):
                 _keep_to_cpus(host_pid, process.cpus)
                 described = (process.name, process.tids, process.identity, process.descriptors, process.shared)
-                return Restored(host_pid, *described, rebuilt.brk, rebuilt.vdso)
+                return Restored(host_pid, *described, rebuilt.brk, rebuilt.vdso, rebuilt.rseqs)
         raise SeamlessError("its copy ended right after the restore")
 
-    def _run_criu(self, folder: Path, handle: int, inherited: set[int], snapshot: Snapshot, deadline: float) -> None:
+    def _run_criu(self, folder: Path, handle: int, inherited: set[int], launch: list[str], deadline: float) -> None:
         command = [
-            *launcher.command(self._sink.pid, self._work_folder, snapshot.monotonic_ns, snapshot.boottime_ns),
+            *launch,
             *(
                 "criu",
                 "restore",

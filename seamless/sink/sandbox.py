@@ -144,6 +144,8 @@ class Sandbox:
         if name == "rt_sigaction" and 0 < first <= 64 and arguments[3] == 8:
             action = self._memory.read(second, _SIGACTION_BYTES) if second else b""
             return self._log(("signal", first), name, (first, 0, 0, 8), action, 1) if action else RUN
+        if name == "getitimer" and first == 0:  # The other two count CPU time, and stay with the original.
+            return RUN
         if name == "alarm":
             return self._arm(first, (0, 0))
         if name == "setitimer" and first == 0 and second:

@@ -14,7 +14,7 @@ from seamless.sink.sandbox import STOP, WATCH, Sandbox, Verdict
 _HORIZON_NS = 3600 * 10**9
 _MOST_TIMEOUTS = 200
 _PRETENDED = ("epoll_ctl", "setsockopt", "rt_sigaction", "alarm", "setitimer", "madvise", "munmap")
-_HARMLESS = (*calls.WAITS, *calls.IDENTITY, "mmap", "getsockname", "getpeername", "getsockopt", "ioctl")
+_HARMLESS = (*calls.WAITS, *calls.IDENTITY, "mmap", "getsockname", "getpeername", "getsockopt", "ioctl", "getitimer")
 
 
 class Trial:

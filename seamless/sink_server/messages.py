@@ -1,6 +1,6 @@
 """What a daemon asks of a sink server, beside the tracer's `Start`, `Export` and `Discard`.
 
-A request whose answer is not named gets `Done`. The server itself sends `Pull`, and the tracer's `Notice`.
+A request whose answer is not named gets `Done`. The server itself sends `Pull`, `PullUpdate` and the tracer's `Notice`.
 """
 
 from dataclasses import dataclass
@@ -27,6 +27,7 @@ class Greeting:
     protocol: int
     vxlan_port: int
     cpu_flags: tuple[str, ...]
+    takes_drafts: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,13 @@ class Pull:
     source: str
     offset: int
     length: int
+
+
+@dataclass(frozen=True)
+class PullUpdate:
+    """The copies of an errand's draft are restored. Answered by `Update`."""
+
+    errand: str
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """One daemon's link to a sink server. Its tunnels end with it, which silences its sinks."""
 
 import contextlib
+import functools
 import re
 import socket
 import threading
@@ -15,6 +16,7 @@ from seamless.protocol import guest, tracer
 from seamless.protocol.duplex import Duplex
 from seamless.protocol.errors import BadMessage, SeamlessError
 from seamless.protocol.guest import done
+from seamless.protocol.state import Update
 from seamless.sink.file_cache import Reader
 from seamless.sink_server import messages
 from seamless.sink_server.leases import Leases
@@ -95,7 +97,7 @@ class Session:
             tracer.Export: lambda request: host.tracer.call(request, tracer.Exported),
             messages.Claim: self._claim,
             messages.Hello: lambda _: messages.Greeting(
-                messages.SINK_SERVER_PROTOCOL, self._relays.vxlan_port, tuple(procfs.cpu_flags())
+                messages.SINK_SERVER_PROTOCOL, self._relays.vxlan_port, tuple(procfs.cpu_flags()), takes_drafts=True
             ),
             messages.StartSink: lambda request: leases.start(_plain(request.name), request.memory_bytes),
             messages.OpenTunnel: done(lambda request: self._relays.open(self, request)),
@@ -123,7 +125,8 @@ class Session:
         _plain(request.job.vm_uuid), _plain(request.job.sink.name)
         self._tokens.add(request.job.token)
         self._leases.add_group(request.job.token)
-        self._leases.sink_host.restore(request.job, self._reader(request.errand))
+        catch_up = functools.partial(self._duplex.call, messages.PullUpdate(request.errand), Update, _PULL_SECONDS)
+        self._leases.sink_host.restore(request.job, self._reader(request.errand), catch_up)
 
     def _discard(self, request: tracer.Discard) -> None:
         self._leases.discard(request.token)

@@ -33,7 +33,8 @@ def mapped_pages(pid: int) -> list[int]:
     """The guest's RAM comes last, and so loses a tie: QEMU needs its own small areas first, to resume at all."""
     pages: list[int] = []
     with contextlib.suppress(OSError):  # The VM has ended.
-        for start, end in page_runs(pid, sorted(areas_of(pid), key=lambda area: area.end - area.start), RESIDENT):
+        areas = (area for area in areas_of(pid) if area.accessible)
+        for start, end in page_runs(pid, sorted(areas, key=lambda area: area.end - area.start), RESIDENT):
             for aligned in range(start & -HUGE_PAGE_BYTES, end, HUGE_PAGE_BYTES):
                 low, high = max(start, aligned), min(end, aligned + HUGE_PAGE_BYTES)
                 # A huge page is new memory that one touch brought in, not something to fetch.

@@ -1,26 +1,18 @@
-"""The agent's own code on ordinary processes. Needs root, but no lab and no CRIU."""
+"""The agent's own code on ordinary processes. Needs root, but no lab."""
 
 import os
 
 import pytest
 
-from seamless.guest_agent import checkpoint, graft, groups, hooks
+from seamless.guest_agent import graft, groups, hooks
 from seamless.guest_agent.requests import Requests
 from seamless.linux import cgroups, procfs
 from tests.agent.guest import Gateway
 
 
-def _dump_nothing(original, _files, folder, _timeout_seconds):
-    folder.mkdir(parents=True)
-    cores = (f"core-{tid}" for tid in procfs.threads(original.pid))
-    for name in ("pages-1", f"mm-{original.pid}", f"pagemap-{original.pid}", *cores):
-        (folder / f"{name}.img").touch()
-
-
 @pytest.fixture
 def start_gateway(tmp_path, monkeypatch):
     monkeypatch.setattr(groups, "_GROUPS", tmp_path / "groups")
-    monkeypatch.setattr(checkpoint, "dump", _dump_nothing)
     monkeypatch.setattr(graft, "_CONNTRACK", str(tmp_path / "no conntrack"))
     cgroup = cgroups.cgroups_of(os.getpid())[cgroups.UNIFIED] / f"agent-test-{os.getpid()}"
     cgroup.mkdir()

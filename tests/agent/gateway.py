@@ -28,6 +28,8 @@ if "filtered" in sys.argv:
 signal.signal(signal.SIGUSR1, lambda *_: None)
 signal.set_wakeup_fd(1)  # The handler shows itself even if the interpreter never gets to run.
 page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+if "waiting" in sys.argv:
+    threading.Thread(target=ctypes.CDLL(None).poll, args=(None, 0, 600_000), daemon=True).start()
 if "threads" in sys.argv:
     threading.Thread(target=beat, daemon=True).start()
 os.write(0, struct.pack("Q", ctypes.addressof(ctypes.c_char.from_buffer(page))))

@@ -13,11 +13,11 @@ import sys
 import traceback
 from pathlib import Path
 
-from seamless.guest_agent.checkpoint import checkpoint
+from seamless.guest_agent.checkpoint import Checkpointing
 from seamless.linux import procfs, ptrace
 from seamless.linux.libc import PAGE_BYTES, Call
 from seamless.linux.waiting import wait_until
-from seamless.protocol.guest import Checkpoint
+from seamless.protocol.guest import Draft
 from seamless.protocol.state import Delta, ProcessDelta, ReplayedCall, SocketDelta
 
 NEW_MAPPING = 0x70_0000_0000
@@ -72,7 +72,9 @@ class Gateway:
     def checkpoint(self, token=None):
         token = token or secrets.token_hex(8)
         wait_until(lambda: procfs.fields(f"/proc/{self.pid}/status")["State"].startswith("S"), 10, 0.001)
-        self._snapshot = checkpoint(Checkpoint(token, (self.pid,), (self.inode,), 5))
+        checkpointing = Checkpointing(Draft(token, (self.pid,), (self.inode,), 5))
+        checkpointing.draft()
+        self._snapshot = checkpointing.catch_up(5)
         self.output()
         return token
 

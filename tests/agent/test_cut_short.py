@@ -4,21 +4,20 @@ import errno
 import itertools
 import os
 import signal
-import socket
 from functools import partial
 
 import pytest
 
-from seamless.guest_agent import dump, graft, groups
+from seamless.guest_agent import graft, groups, readiness, requests
 from seamless.guest_agent.injection import Site
-from seamless.linux import procfs, sockets
-from seamless.linux.libc import Call
+from seamless.linux import procfs, ptrace, sockets
 from seamless.linux.memory import ProcessMemory
-from seamless.protocol.guest import Graft, HandOver
-from seamless.protocol.state import Delta, ReplayedCall
+from seamless.linux.waiting import wait_until
+from seamless.protocol.guest import Confirm, Graft, HandOver, ProbePeers
+from seamless.protocol.state import Delta
 from tests.agent.guest import NEW_MAPPING, in_agent
 
-TCP_REPAIR = 19
+POLL = 7
 
 
 def signal_masks(gateway):
@@ -93,43 +92,53 @@ def test_half_of_a_graft_that_nobody_can_repeat_never_runs(start_gateway, tell):
     assert (gateway.output(1), gateway.parent_saw_nothing()) == (b"", False)
 
 
-def test_a_checkpoint_killed_at_any_step_leaves_a_working_connection(start_gateway, tell):
-    gateway = start_gateway()
+@pytest.mark.parametrize("features", [("threads",), ("filtered",)])
+def test_a_checkpoint_killed_at_any_step_harms_nothing(start_gateway, tell, features):
+    gateway = start_gateway(*features)
+    site = Site.of(gateway.pid)
     for step in itertools.count(1):
         killed = in_agent(partial(gateway.checkpoint, "token"), step)
         graft.recover()
         tell(Graft("token", Delta()))
         with sockets.borrow(gateway.pid, 0) as link:
-            assert not link.getsockopt(socket.IPPROTO_TCP, TCP_REPAIR), f"after step {step}"
-        assert gateway.value() == 0
+            assert not sockets.is_in_repair(link), f"after step {step}"
+        assert (gateway.value(), signal_masks(gateway), Site.of(gateway.pid)) == (0, {0}, site)
+        assert gateway.parent_saw_nothing()
         groups.find("token").forget()
         if not killed:
             break
-    assert step > 8
+    assert step > 40
 
 
-def test_a_call_at_the_checkpoint_killed_at_any_step_harms_nothing(start_gateway, tell):
+def test_a_wait_goes_on_with_what_was_left_of_its_timeout_when_a_freeze_is_called_off(start_gateway, tell):
+    gateway = start_gateway("waiting")
+    waiter = procfs.threads(gateway.pid)[1]
+    assert wait_until(lambda: readiness.current_call(waiter)[:1] == [POLL], 10)
+    tell(Graft(gateway.checkpoint(), Delta()))
+    assert wait_until(lambda: readiness.current_call(waiter)[:1] == [ptrace.RESTART_SYSCALL], 10)
+
+
+@pytest.mark.timeout(20)
+def test_a_gateway_that_is_killed_in_its_checkpoint_does_not_hang_the_agent(start_gateway, monkeypatch):
+    gateway, wait = start_gateway("threads"), ptrace.wait
+
+    def kill_and_wait(tid):
+        if groups.find("token").reached("delta"):
+            os.kill(gateway.pid, signal.SIGKILL)
+        return wait(tid)
+
+    monkeypatch.setattr(ptrace, "wait", kill_and_wait)
+    with pytest.raises(OSError, match=r"No such process|cannot write|ended"):
+        gateway.checkpoint("token")
+    assert (groups.frozen_groups(), procfs.start_time(gateway.pid)) == ([], 0)
+
+
+def test_a_socket_that_another_process_has_got_hold_of_turns_the_park_round(start_gateway, tell, monkeypatch):
     gateway = start_gateway()
-    site = Site.of(gateway.pid)
-    for step in itertools.count(1):
-        group = groups.find(gateway.checkpoint())
-        killed = in_agent(partial(graft.make_call, group, group.originals[0], ReplayedCall(Call.SETSID, ())), step)
-        graft.recover()
-        tell(Graft(group.token, Delta()))
-        assert (gateway.value(), signal_masks(gateway), Site.of(gateway.pid)) == (0, {0}, site)
-        assert gateway.parent_saw_nothing()
-        group.forget()
-        if not killed:
-            break
-    assert step > 20
-    assert os.getsid(gateway.pid) == gateway.pid
-
-
-def test_criu_outlives_the_signals_that_follow_the_agents_death(start_gateway, tmp_path, monkeypatch):
-    criu = tmp_path / "criu"
-    criu.write_text(f"#!/bin/sh\nkill -TERM $$; kill -ABRT $$; kill -PIPE $$; : > {tmp_path}/finished\n")
-    criu.chmod(0o700)
-    monkeypatch.setitem(dump._ENVIRONMENT, "PATH", str(tmp_path))
-    group = groups.find(start_gateway().checkpoint())
-    dump.dump(group.originals[0], (), tmp_path / "images", 10)
-    assert (tmp_path / "finished").exists()
+    tell(HandOver(gateway.checkpoint()))
+    monkeypatch.setattr(procfs, "pids", lambda: [gateway.pid, os.getpid()])
+    monkeypatch.setattr(requests, "probe_peers", lambda _: ())
+    monkeypatch.setattr(requests, "hurry", lambda _: None)
+    with sockets.borrow(gateway.pid, 0):
+        tell(ProbePeers())
+    assert tell(Confirm()).activity == f"a socket that was passed to process {os.getpid()}"

@@ -19,7 +19,6 @@ mount -t tmpfs -o mode=755 tmpfs run && mount -t tmpfs tmpfs dev/shm
 mount -t devpts -o newinstance,ptmxmode=666,gid=5,mode=620 devpts dev/pts && ln -sf pts/ptmx dev/ptmx
 mkdir run/host run/sshd run/lock gateways && mount --bind {folder}/shared run/host
 mount --bind -o ro {gateways} gateways
-cp gateways/criu usr/local/sbin/criu
 mkdir old && pivot_root . old && umount -l old
 """
 

@@ -7,7 +7,7 @@ from seamless.orchestrator.cycle.strategies import STRATEGIES
 def park_points(strategy):
     return [
         *(f"park.{step.name}.{when}" for step in STRATEGIES[strategy].steps for when in ("before", "after")),
-        *("park.checkpoint", "park.restore", "park.hand-over", "park.handed-over"),
+        *("park.drafted", "park.checkpoint", "park.restore", "park.hand-over", "park.handed-over"),
     ]
 
 

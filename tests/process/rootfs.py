@@ -8,7 +8,7 @@ from seamless.linux.programs import run
 from seamless.sink.image import bootstrap
 
 PACKAGES = (
-    *("criu", "python3", "iproute2", "procps", "nftables", "openssl", "tmux", "openssh-server", "nginx"),
+    *("python3", "iproute2", "procps", "nftables", "openssl", "tmux", "openssh-server", "nginx"),
     *("dropbear-bin", "vsftpd", "lighttpd", "php-cgi", "apache2", "libapache2-mod-php", "tomcat10"),
     *("redis-server", "dnsmasq-base", "python3-websockets", "libc6-i386"),
     *("nodejs", "golang-go", "default-jdk-headless"),

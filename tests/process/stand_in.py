@@ -37,14 +37,6 @@ class StandIn(DrivenVm):
             cgroup.mkdir()
         (self.folder / "shared").mkdir(parents=True)
         (self.folder / "shared/agent").write_bytes(build_agent())
-        run(
-            "cc",
-            "-shared",
-            "-fPIC",
-            "-o",
-            self.folder / "shared/own_limits.so",
-            Path(__file__).with_name("own_limits.c"),
-        )
         run("ip", "netns", "add", self.namespace)
         run("ip", "-n", self.namespace, "link", "set", "lo", "up")
 

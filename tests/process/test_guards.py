@@ -11,7 +11,6 @@ from seamless.lab import layout, network
 from seamless.linux.programs import ProgramFailed, run
 from tests.driving import ask, client_counter, eventually, on_client, probe_often, read_exactly, read_until
 
-PASS_SELF_TEST = 'case "$*" in *selftest*) exec /gateways/criu "$@";; esac'
 OTHER = layout.Station("other", 200)
 
 
@@ -71,53 +70,17 @@ def test_a_32_bit_process_is_guarded(vm):
     assert ask(link, "two") == "two"
 
 
-@pytest.mark.parametrize(
-    ("criu", "reason"),
-    [
-        ("echo Error: out of order; exit 1", "criu dump ended with status 1: Error: out of order; `criu check`"),
-        ("exec sleep 60", "criu dump did not finish within"),
-        ('/gateways/criu "$@" && for f in /run/seamless-agent/groups/*/images/*/mm-*; do echo > $f; done', "mm image"),
-    ],
-)
-def test_a_failed_checkpoint_makes_a_guard_and_harms_nothing(vm, criu, reason):
-    vm.start_gateway("store.py", "epoll")
-    (vm.root / "usr/local/sbin/criu").write_text(f"#!/bin/sh\n{PASS_SELF_TEST}\n{criu}\n")
-    vm.policy(hold_deadline="2s")
-    link = vm.connect(7000)
-    assert ask(link, "set colour red") == "stored"
-    vm.park()
-    assert (vm.gateway("python3").mode, reason in vm.gateway("python3").reason) == ("guard", True), vm.status()
-    assert ask(link, "get colour") == "red"
-
-
-def test_a_dump_that_is_called_off_at_any_moment_leaves_the_original_running(vm):
+def test_a_freeze_that_is_called_off_at_any_moment_leaves_the_original_running(vm):
     vm.start_gateway("store.py", "threads", "futexes")
     link = vm.connect(7000)
     digest, modes = ask(link, "grow 16"), set()
-    for milliseconds in (10, 40, 70, 100, 150, 250, 20_000):
+    for milliseconds in (1, 10, 25, 50, 100, 20_000):
         vm.policy(hold_deadline=f"{milliseconds}ms")
         vm.park()
         modes.add(vm.gateway("python3").mode)
         vm.wake()
         assert ask(link, "digest") == digest
     assert modes == {"guard", "copy"}
-
-
-@pytest.mark.parametrize(
-    ("damage", "reason"),
-    [
-        ("rm /usr/local/sbin/criu /usr/sbin/criu", "criu is not installed"),
-        ("cp /bin/false /usr/sbin/criu", "self-test"),
-    ],
-)
-def test_a_guest_without_a_working_criu_parks_with_guards(vm, damage, reason):
-    vm.start_sshd()
-    vm.run(damage)
-    login = vm.login()
-    vm.park()
-    assert reason in vm.gateway("sshd-session").reason
-    assert "guards only" in next(each.detail for each in vm.api.examine(vm.name) if each.check.endswith("copies"))
-    assert login.run("echo still here") == "still here"
 
 
 @pytest.mark.network

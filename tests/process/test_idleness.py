@@ -110,7 +110,7 @@ def test_the_guest_can_inhibit_parking_and_ask_for_it(vm):
     eventually(lambda: "backup" in vm.api.why(vm.name).reason)
     with pytest.raises(Refused, match=r"inhibits parking.*backup"):
         vm.park()
-    vm.run("touch /tmp/done; python3 /run/host/agent park")
+    vm.run("touch /tmp/done; while pgrep -f '[a]gent inhibit'; do sleep 0.1; done; python3 /run/host/agent park")
     parks_by_itself(vm)
 
 

@@ -81,7 +81,7 @@ def image(magic, *entries):
     return struct.pack("II", 0x54564319, magic) + b"".join(struct.pack("I", len(each)) + each for each in entries)
 
 
-def core(leader=True, cs=0x33, ax=0, orig_ax=2**64 - 1, extra=b""):
+def core(leader=True, cs=0x33, ax=0, orig_ax=2**64 - 1, extra=b"", rseq=None):
     """`extra` is appended to every message that holds others."""
     registers = [0] * 27
     registers[10], registers[15], registers[16], registers[17] = ax, orig_ax, 0x400102, cs
@@ -89,7 +89,7 @@ def core(leader=True, cs=0x33, ax=0, orig_ax=2**64 - 1, extra=b""):
     info = numbers(0, numbers(*registers), fpu) + field(4, numbers(*[1] * 10)) * 3 + extra
     task = field(5, 0) + field(7, numbers(*[numbers(0, 0, 0, 0)] * 3)) + field(15, numbers(0, 0, 0, 0)) * 62 + extra
     root = numbers(*[0] * 8) + b"".join(field(number, 2**32 - 1) for number in (9, 10, 11, 12))
-    thread = numbers(0, 0) + field(10, root) + extra
+    thread = numbers(0, 0) + field(10, root) + (field(15, numbers(*rseq)) if rseq else b"") + extra
     return image(0x55053847, field(2, info) + (field(3, task) if leader else b"") + field(5, thread) + extra)
 
 

@@ -15,11 +15,12 @@ from seamless.network import frames
 from seamless.orchestrator.api.request import OPERATIONS, STRATEGIES, VM_OPERATIONS, parse_request
 from seamless.orchestrator.guest.vetting import vet
 from seamless.protocol import codec, framing, guest, idle
+from seamless.protocol import criu_schemas as schemas
+from seamless.protocol import criu_wire as wire
 from seamless.protocol.errors import BadMessage, Refused
 from seamless.protocol.inventory import Inventory
-from seamless.protocol.state import Delta, Snapshot, Span
+from seamless.protocol.state import Delta, Snapshot, Span, Update
 from seamless.protocol.tracer import Exported
-from seamless.sink import schemas, wire
 from seamless.sink.delta import subtract
 from seamless.sink.rebuild import NOBODY, rebuild
 from tests.unit import samples
@@ -85,7 +86,7 @@ def check_message(message, data):
 
 
 AGENT_KINDS = (
-    *(Inventory, Snapshot, guest.Greeting, guest.Memory, guest.Chunk, guest.Confirmation),
+    *(Inventory, Snapshot, Update, guest.Greeting, guest.Memory, guest.Chunk, guest.Confirmation),
     *(idle.Usage, idle.Schedule, framing.Failure),
 )
 

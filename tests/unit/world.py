@@ -25,11 +25,11 @@ from seamless.orchestrator.store.journal import Journal
 from seamless.orchestrator.vms.sink_news import SinkNews
 from seamless.protocol import guest, tracer
 from seamless.protocol.caller import NoAnswer
-from seamless.protocol.errors import SeamlessError
+from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.idle import GetSchedule, Schedule, Usage
 from seamless.protocol.inventory import Firewall, Interface, Inventory, Process
 from seamless.protocol.nic import Nic
-from seamless.protocol.state import Delta, Snapshot, SocketDelta
+from seamless.protocol.state import Delta, Snapshot, SocketDelta, Update
 from seamless.service import faults
 from seamless.service.workers import Workers
 from seamless.sink.container import Sink
@@ -50,6 +50,7 @@ INVENTORY = Inventory(
     (),
     "",
     (),
+    makes_drafts=True,
 )
 
 
@@ -103,6 +104,8 @@ class Machine(Part):
 
 
 class Agent(Part):
+    outdates_drafts = False
+
     def __init__(self, world):
         super().__init__(world)
         self.frozen, self.hooks_ran = {}, False
@@ -128,8 +131,16 @@ class Agent(Part):
             case guest.BeforePark():
                 self.hooks_ran = True
             case guest.Checkpoint():
+                self.asked = request
+                sockets = tuple(SimpleNamespace(inode=inode, tcp=None) for inode in request.inodes)
+                if isinstance(request, guest.Draft):
+                    return Snapshot((), (), 0, 0, sockets)
                 self.frozen[request.token] = COPIED[request.pids[0]].local.port
-                return Snapshot((), tuple(SimpleNamespace(inode=inode) for inode in request.inodes), 0, 0)
+                return Snapshot((), sockets, 0, 0)
+            case guest.CatchUp() if self.outdates_drafts:
+                raise Refused("it has changed")
+            case guest.CatchUp():
+                return Update((), self._answer(guest.Checkpoint(**vars(self.asked))).sockets, 0, 0)
             case guest.Graft() if request.token in self.frozen:
                 copy = self.world.tracer.copies.get(request.token)
                 self.world.expect(copy != "exported" or request.delta.sockets, "an original thawed without its delta")
@@ -191,7 +202,12 @@ class Site(Part):
     def wire(self, *_):
         return TapWire(os.open(os.devnull, os.O_WRONLY))
 
-    def restore(self, job, _read):
+    def takes_drafts(self):
+        return True
+
+    def restore(self, job, _read, catch_up):
+        if job.snapshot.blanks:
+            catch_up()
         self.ask_tracer(tracer.Adopt(job.token, (), (), ()), None)
 
     def trouble(self, _sink):

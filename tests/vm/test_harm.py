@@ -6,7 +6,8 @@ import socket
 import pytest
 
 from seamless.client import RolledBack
-from seamless.lab import layout
+from seamless.lab import guests, layout
+from seamless.lab.clients import KEEPALIVES
 from tests.driving import ask, many_logins_stay_parked, read_until
 from tests.vm.real_vm import PATIENT
 
@@ -83,3 +84,13 @@ def test_no_clock_goes_back_and_no_timer_comes_late_after_a_graft(vm):
 @pytest.mark.timeout(1800)
 def test_a_hundred_logins_park_and_stay_parked(vm):
     many_logins_stay_parked(vm)
+
+
+@pytest.mark.long
+def test_a_vm_with_a_fifth_of_a_core_parks_with_its_impatient_login(vm):
+    login = vm.login(*KEEPALIVES)
+    vm.policy(hold_deadline=None)
+    with guests.throttled(vm.name, 0.2):
+        vm.park()
+        vm.stays_parked(7)
+        assert (vm.gateway("sshd").mode, login.run("echo still here")) == ("copy", "still here")

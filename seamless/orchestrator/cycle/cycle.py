@@ -59,7 +59,7 @@ class Cycle:
             vm.name, host.diversions(record.hardware), record.plan, settings, self.triggers, vm.intake
         )
         self.sink = VmSink(host.sites, self.log)
-        self.copies = Copies(self.log, self.sink, self.traffic.gate, self.guest, settings)
+        self.copies = Copies(self.log, self.sink, self.traffic.gate, self.guest, settings, host.workers)
         self.traffic.gate.copies_may_speak = lambda: time.monotonic() < self.guest.frozen_until
         for nic in self.traffic.nics:
             nic.has_tap = lambda: self.guest.hardware.is_alive()

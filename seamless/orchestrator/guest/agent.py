@@ -11,10 +11,10 @@ from seamless.orchestrator.guest.vetting import vet
 from seamless.protocol import guest as messages
 from seamless.protocol.idle import GetSchedule, GetUsage, IgnoreRules, Schedule, Usage
 from seamless.protocol.inventory import Inventory
-from seamless.protocol.state import Delta, Snapshot
+from seamless.protocol.state import Delta, Snapshot, Update
 
 T = TypeVar("T")
-_DISCOVER_SECONDS = 45  # The first time, this includes CRIU's self-test.
+_DISCOVER_SECONDS = 45
 _BRIEF_SECONDS = 10
 _PROBES_PER_SECOND = 100
 _LEASE_SECONDS = messages.ABANDONED_SECONDS - 10
@@ -84,6 +84,9 @@ class AgentGuest(Guest):
 
     def checkpoint(self, request: messages.Checkpoint, timeout_seconds: float) -> Snapshot:
         return self._ask_in_park(request, Snapshot, timeout_seconds)
+
+    def catch_up(self, request: messages.CatchUp, timeout_seconds: float) -> Update:
+        return self._ask_in_park(request, Update, timeout_seconds)
 
     def read(self, source: str, offset: int, length: int, timeout_seconds: float) -> bytes:
         return self._link.ask(messages.Read(source, offset, length), messages.Chunk, timeout_seconds).data

@@ -5,10 +5,10 @@ import enum
 import math
 
 from seamless.hypervisor.machine import Hardware
-from seamless.protocol.guest import Checkpoint, Confirmation, Memory
+from seamless.protocol.guest import CatchUp, Checkpoint, Confirmation, Memory
 from seamless.protocol.idle import IgnoreRules, Schedule, Usage
 from seamless.protocol.inventory import Inventory
-from seamless.protocol.state import Delta, Snapshot
+from seamless.protocol.state import Delta, Snapshot, Update
 
 
 class Capability(enum.Flag):
@@ -80,6 +80,9 @@ class Guest(abc.ABC):
         raise NotImplementedError
 
     def checkpoint(self, request: Checkpoint, timeout_seconds: float) -> Snapshot:
+        raise NotImplementedError
+
+    def catch_up(self, request: CatchUp, timeout_seconds: float) -> Update:
         raise NotImplementedError
 
     def read(self, source: str, offset: int, length: int, timeout_seconds: float) -> bytes:

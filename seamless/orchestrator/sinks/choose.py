@@ -32,6 +32,7 @@ class Choice:
     gateways: tuple[GatewayStatus, ...]
     copy_obstacle: str  # why the guest can have no copies at all
     with_watchdog: frozenset[str]  # the tokens of groups that must not stay frozen for long. They come last.
+    makes_drafts: bool
 
 
 def _addresses(interfaces: Iterable[Interface]) -> tuple[str, ...]:
@@ -88,7 +89,16 @@ def choose(
         for ports in inventory.firewall.published
     )
     groups.sort(key=lambda group: group.token in with_watchdog)
-    return Choice(plan, interfaces, inward, tuple(groups), tuple(gateways), guest_obstacle, frozenset(with_watchdog))
+    return Choice(
+        plan,
+        interfaces,
+        inward,
+        tuple(groups),
+        tuple(gateways),
+        guest_obstacle,
+        frozenset(with_watchdog),
+        inventory.makes_drafts,
+    )
 
 
 def _is_ignored(socket: Socket, settings: VmSettings) -> bool:

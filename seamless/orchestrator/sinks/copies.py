@@ -4,26 +4,28 @@ import contextlib
 import dataclasses
 import threading
 import time
+from collections.abc import Callable
 
 from seamless.config.settings import VmSettings
 from seamless.network.gate import Gate
 from seamless.network.plan import Rules, flow_of
 from seamless.orchestrator.guest.guest import Guest
 from seamless.orchestrator.sinks.choose import Choice, choose
+from seamless.orchestrator.sinks.copying import Copying, Outdated
 from seamless.orchestrator.sinks.vm_sink import VmSink
 from seamless.orchestrator.store.park_log import ParkLog
 from seamless.orchestrator.store.records import CopyGroup
 from seamless.protocol import tracer
 from seamless.protocol.caller import NoAnswer
-from seamless.protocol.errors import BadMessage, SeamlessError
-from seamless.protocol.guest import CRIU_GRACE_SECONDS, Checkpoint, Done
+from seamless.protocol.errors import SeamlessError
+from seamless.protocol.guest import Done
 from seamless.protocol.inventory import Inventory
 from seamless.protocol.state import Delta, MappedFile, SocketDelta
 from seamless.service import faults
+from seamless.service.workers import Workers
 from seamless.sink.container import Sink
-from seamless.sink.host import Restoration
 
-_GRACE_SECONDS = 3  # beyond a deadline, for the answer to arrive
+_DRAFTS = 2  # that a group may outdate before it is checkpointed in one freeze
 _GRAFT_SECONDS = 5.0
 _GRAFT_PATIENCE = 6  # times that, in all. An agent that was killed needs some of it to start again.
 _GRAFT_BYTES_PER_SECOND = 2 << 20
@@ -31,8 +33,11 @@ _NOTHING = tracer.Exported(Delta(), ())
 
 
 class Copies:
-    def __init__(self, log: ParkLog, sink: VmSink, gate: Gate, guest: Guest, settings: VmSettings) -> None:
+    def __init__(
+        self, log: ParkLog, sink: VmSink, gate: Gate, guest: Guest, settings: VmSettings, workers: Workers
+    ) -> None:
         self._log, self._sink, self._gate, self._guest, self._settings = log, sink, gate, guest, settings
+        self._workers = workers
         self.begun = list(log.record.groups)  # all that the tracer may have
         self.wanted: set[str] = set()  # the tokens of those that asked for the wake
         self._exports: dict[str, tracer.Exported] = {}
@@ -52,53 +57,31 @@ class Copies:
 
         self._sink.site.send_file(self._guest.hardware.uuid, file, read)
 
-    def copy_out(self, sink: Sink, group: CopyGroup, inward_networks: tuple[str, ...]) -> None:
+    def copy_out(self, sink: Sink, group: CopyGroup, choice: Choice, proceed: Callable[[], None]) -> None:
         """Checkpoint, restore and hand over. If that fails, the originals run on as guards."""
-        self._log.update(groups=(*self._log.record.groups, group))
         self.begun.append(group)
-        self._gate.hold(group.token, map(flow_of, group.sockets))
-        try:
-            self._restore(sink, group, inward_networks)
-            faults.point("park.hand-over")
-            self._guest.hand_over(group.token, _GRACE_SECONDS)
-        except (SeamlessError, OSError) as error:
-            self._log.note_guarded(group, str(error))
-            self.bring_home(group)
-            self.discard(group)
-            return
+        drafts = _DRAFTS if choice.makes_drafts and self._sink.site.takes_drafts() else 0
+        for attempt in range(drafts + 1):
+            self._log.update(groups=(*self._log.record.groups, group))
+            copying = Copying(group, self._sink.site, self._gate, self._guest, self._settings, self._workers)
+            try:
+                states = copying.run(sink, choice.inward_networks, attempt < drafts, proceed)
+                break
+            except (SeamlessError, OSError) as error:
+                self.bring_home(group)
+                copying.join()
+                if not isinstance(error, Outdated):
+                    self._log.note_guarded(group, str(error))
+                    self.discard(group)
+                    return
         live = dataclasses.replace(group, live=True)
         self._log.update(groups=tuple(live if each is group else each for each in self._log.record.groups))
         self._sink.site.ask_tracer(tracer.Start(group.token), Done)
-        self._gate.hand_over(group.token)
-        faults.point("park.handed-over")
-
-    def _restore(self, sink: Sink, group: CopyGroup, inward_networks: tuple[str, ...]) -> None:
-        settings, allowed = self._settings, self._settings.hold_deadline_seconds
-        deadline, inodes = time.monotonic() + allowed, tuple(socket.inode for socket in group.sockets)
-        faults.point("park.checkpoint")
-        request = Checkpoint(group.token, group.pids, inodes, allowed, settings.heartbeat_max_bytes is not None)
-        snapshot = self._guest.checkpoint(request, allowed + CRIU_GRACE_SECONDS + _GRACE_SECONDS)
-        if len(snapshot.processes) > len(group.pids) or [state.inode for state in snapshot.sockets] != list(inodes):
-            raise BadMessage("the agent's checkpoint is of other processes or sockets than were asked for")
-
-        def read(source: str, offset: int, length: int) -> bytes:
-            if time.monotonic() > deadline:
-                raise SeamlessError(f"its checkpoint took longer than hold_deadline ({allowed:g} s)")
-            return self._guest.read(source, offset, length, _GRACE_SECONDS)
-
-        faults.point("park.restore")
-        uuid, seconds = self._guest.hardware.uuid, deadline + _GRACE_SECONDS - time.monotonic()
-        job = Restoration(
-            sink,
-            uuid,
+        self._gate.hand_over(
             group.token,
-            snapshot,
-            inward_networks,
-            settings.copy_max_bytes,
-            seconds,
-            settings.keepalive_ports,
+            {flow_of(each): state.tcp for each, state in zip(group.sockets, states, strict=True) if state.tcp},
         )
-        self._sink.site.restore(job, read)
+        faults.point("park.handed-over")
 
     def away(self) -> list[CopyGroup]:
         """The groups that have yet to come home. Those that a client is waiting for are first."""
@@ -106,9 +89,11 @@ class Copies:
 
     def export(self, group: CopyGroup) -> tracer.Exported:
         """Stop the copies for good, once. If they are lost, the connections that they moved are aborted."""
+        if not group.live:
+            return _NOTHING
         with self._exporting.setdefault(group.token, threading.Lock()):
             if group.token not in self._exports:
-                self._exports[group.token] = self._export(group) if group.live else _NOTHING
+                self._exports[group.token] = self._export(group)
             return self._exports[group.token]
 
     def _export(self, group: CopyGroup) -> tracer.Exported:

@@ -16,7 +16,7 @@ from seamless.protocol.caller import NoAnswer
 from seamless.protocol.duplex import Duplex
 from seamless.protocol.errors import BadMessage, Refused, SeamlessError
 from seamless.protocol.inventory import Interface
-from seamless.protocol.state import MappedFile
+from seamless.protocol.state import MappedFile, Update
 from seamless.service.workers import Workers
 from seamless.sink.container import Sink
 from seamless.sink.file_cache import Reader
@@ -40,10 +40,15 @@ class RemoteSite:
         self.server = server
         self._claim, self._on_notice = claim, on_notice
         self._errands: dict[str, tuple[Reader, Collection[str]]] = {}
+        self._drafts: dict[str, Callable[[], Update]] = {}  # by errand
         self._heard: set[tracer.Notice] = set()
         self._chores: list[object] = []  # removals that wait for the link
         self.standing: messages.Standing | None = None
-        handlers: dict[type, Callable[[Any], object]] = {messages.Pull: self._pull, tracer.Notice: self._notice}
+        handlers: dict[type, Callable[[Any], object]] = {
+            messages.Pull: self._pull,
+            messages.PullUpdate: self._pull_update,
+            tracer.Notice: self._notice,
+        }
         self.link = Link(server, log_in, handlers, self._pulse, workers)
 
     def _pulse(self, duplex: Duplex) -> None:
@@ -70,6 +75,11 @@ class RemoteSite:
             raise BadMessage("the sink server asked for something that it was not offered")
         return guest.Chunk(read(pull.source, pull.offset, pull.length))
 
+    def _pull_update(self, pull: messages.PullUpdate) -> Update:
+        if not (catch_up := self._drafts.pop(pull.errand, None)):
+            raise BadMessage("the sink server asked for something that it was not offered")
+        return catch_up()
+
     @contextlib.contextmanager
     def _errand(self, read: Reader, sources: Collection[str]) -> Iterator[str]:
         self._errands[errand := secrets.token_hex(16)] = read, sources
@@ -77,6 +87,7 @@ class RemoteSite:
             yield errand
         finally:
             del self._errands[errand]
+            self._drafts.pop(errand, None)
 
     def _connection(self) -> Connection:
         """A link that has only just ended may be back in time."""
@@ -101,6 +112,9 @@ class RemoteSite:
     def cpu_flags(self) -> Collection[str]:
         return self._connection().greeting.cpu_flags
 
+    def takes_drafts(self) -> bool:
+        return self._connection().greeting.takes_drafts
+
     def start(self, name: str, memory_bytes: int) -> Sink:
         sink = self._call(messages.StartSink(name, memory_bytes), Sink)
         return Sink(name, sink.pid, sink.started)
@@ -124,10 +138,11 @@ class RemoteSite:
         with self._errand(read, {file.source}) as errand:
             self._call(messages.TakeFile(errand, vm_uuid, file), guest.Done)
 
-    def restore(self, job: Restoration, read: Reader) -> None:
+    def restore(self, job: Restoration, read: Reader, catch_up: Callable[[], Update]) -> None:
         processes = job.snapshot.processes
         sources = {*(each.pages for each in processes), *(file.source for each in processes for file in each.files)}
         with self._errand(read, sources) as errand:
+            self._drafts[errand] = catch_up
             self._call(messages.Restore(errand, job), guest.Done, job.seconds + 1)
 
     def ask_tracer(self, request: object, reply: type[T]) -> T:

@@ -1,6 +1,6 @@
 """Where a VM's sink can run: on this host, or on a sink server."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Protocol, TypeVar
 
 from seamless.linux import procfs
@@ -8,7 +8,7 @@ from seamless.network.taps import open_sink_tap
 from seamless.network.wires import TapWire, Wire
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.inventory import Interface
-from seamless.protocol.state import MappedFile
+from seamless.protocol.state import MappedFile, Update
 from seamless.sink.container import Sink
 from seamless.sink.file_cache import Reader
 from seamless.sink.host import Restoration, SinkHost
@@ -28,6 +28,8 @@ class Site(Protocol):
 
     def cpu_flags(self) -> Collection[str]: ...
 
+    def takes_drafts(self) -> bool: ...
+
     def start(self, name: str, memory_bytes: int) -> Sink: ...
 
     def wire(self, sink: Sink, interface: Interface) -> Wire:
@@ -35,7 +37,7 @@ class Site(Protocol):
 
     def send_file(self, vm_uuid: str, file: MappedFile, read: Reader) -> None: ...
 
-    def restore(self, job: Restoration, read: Reader) -> None: ...
+    def restore(self, job: Restoration, read: Reader, catch_up: Callable[[], Update]) -> None: ...
 
     def ask_tracer(self, request: object, reply: type[T]) -> T: ...
 
@@ -60,6 +62,9 @@ class LocalSite:
     def cpu_flags(self) -> Collection[str]:
         return procfs.cpu_flags()
 
+    def takes_drafts(self) -> bool:
+        return True
+
     def start(self, name: str, memory_bytes: int) -> Sink:
         return self.sink_host.containers.start(name, memory_bytes)
 
@@ -71,8 +76,8 @@ class LocalSite:
     def send_file(self, vm_uuid: str, file: MappedFile, read: Reader) -> None:
         self.sink_host.files.obtain(vm_uuid, file, read)
 
-    def restore(self, job: Restoration, read: Reader) -> None:
-        self.sink_host.restore(job, read)
+    def restore(self, job: Restoration, read: Reader, catch_up: Callable[[], Update]) -> None:
+        self.sink_host.restore(job, read, catch_up)
 
     def ask_tracer(self, request: object, reply: type[T]) -> T:
         return self.sink_host.tracer.call(request, reply)

@@ -104,6 +104,43 @@ def feature_code():
     kept["code"].write(b"\xb8\x14\0\0\0\xcd\x80\xc3")  # getpid through int 0x80
 
 
+def feature_restless():
+    """Its mappings are never the same for long."""
+
+    def remap():
+        for pages in range(1, 20_000):
+            with mmap.mmap(-1, pages * 4096, mmap.MAP_PRIVATE, mmap.PROT_READ):
+                time.sleep(0.01)
+
+    threading.Thread(target=remap, daemon=True).start()
+
+
+def feature_secret():
+    kept["secret"] = mmap.mmap(-1, 1 << 20, mmap.MAP_PRIVATE)
+
+
+def secret(_link, text):
+    """It is inaccessible except in here, as a key is in libsodium's care."""
+    address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(kept["secret"])))
+    libc.mprotect(address, 1 << 20, mmap.PROT_READ | mmap.PROT_WRITE)
+    if text:
+        kept["secret"][len(text) * 4096] = len(text)
+        libc.mprotect(address, 1 << 20, 0)
+    return text or sum(kept["secret"][::4096])
+
+
+def spoil_core(*_):
+    """Overwrite the CPU's number in glibc's rseq area, where only the kernel would put it right."""
+    libc.pthread_self.restype = ctypes.c_long
+    ctypes.c_int.from_address(libc.pthread_self() + ctypes.c_long.in_dll(libc, "__rseq_offset").value + 4).value = 999
+    return "spoilt"
+
+
+def handler(_link, text):
+    libc.sigaction(int(text), None, action := ctypes.create_string_buffer(256))
+    return action.raw[:8].hex()
+
+
 def bump(kind):
     kept[kind][0] += 1
     return kept[kind][0]
@@ -178,6 +215,10 @@ COMMANDS = {
     "digest": digest,
     "later": later,
     "alarm": alarm,
+    "alarm-left": lambda *_: round(signal.getitimer(signal.ITIMER_REAL)[0], -2),
+    "handler": handler,
+    "secret": secret,
+    "spoil-core": spoil_core,
     "no-delay": no_delay,
     "mute": mute,
     "probe": probe,

@@ -20,7 +20,7 @@ from seamless.hypervisor.channel import CHANNEL_XML
 from seamless.hypervisor.direct import Definition
 from seamless.install import enrolment, guest_shell
 from seamless.install.agent_bundle import build_agent, install_script, uninstall_script
-from seamless.install.guest_setup import CRIU_SCRIPT, PROBE_SCRIPT, cloud_init_user_data
+from seamless.install.guest_setup import PROBE_SCRIPT, cloud_init_user_data
 from seamless.protocol.errors import Refused, SeamlessError
 
 URI = "test:///default"
@@ -117,12 +117,9 @@ def test_without_a_controller_the_vm_needs_a_restart(vm: Vm) -> None:
     assert "virsh shutdown web" in result.warnings[0]
 
 
-def test_a_guest_that_cannot_get_criu_is_still_taken_on(vm: Vm) -> None:
+def test_a_guest_needs_no_package(vm: Vm) -> None:
     vm.answers[PROBE_SCRIPT] = f"has-python has-systemd {MAC}"
-    vm.answers[CRIU_SCRIPT] = guest_shell.ScriptFailed("no such package")
-    result = install()
-    assert not result.criu and "guards only" in result.warnings[0]
-    assert vm.scripts[-1] == install_script()
+    assert (install().warnings, vm.scripts) == ((), [PROBE_SCRIPT, install_script()])
 
 
 @pytest.mark.parametrize(
@@ -217,5 +214,5 @@ def test_cloud_init_carries_the_agent_and_valid_scripts() -> None:
     content = next(line.split()[1] for line in lines if "content:" in line)
     assert (lines[0], gzip.decompress(base64.b64decode(content))) == ("#cloud-config", build_agent())
     commands = [json.loads(line.removeprefix("  - ")) for line in lines[lines.index("runcmd:") + 1 :]]
-    assert [subprocess.run(["sh", "-n", *command[1:]]).returncode for command in commands] == [0, 0]
-    assert install_script() in commands[1][2]
+    assert [subprocess.run(["sh", "-n", *command[1:]]).returncode for command in commands] == [0]
+    assert install_script() in commands[0][2]

@@ -11,6 +11,7 @@ from seamless.network.gate import Gate
 from seamless.network.hold import MOST_BYTES, MOST_FRAMES
 from seamless.network.plan import Plan, Rules, flow_of
 from seamless.protocol.inventory import Firewall
+from seamless.protocol.state import TcpState
 from seamless.protocol.tracer import Datagram
 from tests.unit.samples import PEER, PEER6, PEER_MAC, VM, VM6, VM_MAC, arp, bound, connection, listener, ping, tcp, udp
 
@@ -212,3 +213,19 @@ def test_only_data_counts_as_moved_and_a_reset_is_in_the_peers_window(bench):
     assert bench.gate.conversations.moved == {flow_of(SSH)}
     bench.gate.conversations.reset(flow_of(SSH))
     assert [(each.flags, each.seq) for each in map(parse, bench.network)] == [(RST, 6000)]
+
+
+def test_what_an_original_sent_before_its_freeze_goes_out_at_the_hand_over_and_nothing_later(bench):
+    frozen = TcpState(100, 500, b"reply", b"unsent", b"?", 1460, None, True, None, b"")
+    known = tcp(22, b"reply", out=True, seq=100, ack=501)
+    later = (
+        tcp(22, b"unsent", out=True, seq=105, ack=501),
+        tcp(22, out=True, seq=105, ack=502),
+        tcp(22, out=True, seq=105, ack=501, flags=FIN | ACK),
+    )
+    bench.gate.hold("ssh", [flow_of(SSH)])
+    for frame in (known, *later):
+        bench.gate.from_vm(bench, frame)
+    assert bench.network == []
+    bench.gate.hand_over("ssh", {flow_of(SSH): frozen})
+    assert bench.network == [known]

@@ -4,12 +4,14 @@ import mmap
 
 import pytest
 
+from seamless.protocol import criu_schemas as schemas
+from seamless.protocol import criu_wire as wire
+from seamless.protocol.criu_wire import Magic
 from seamless.protocol.errors import BadMessage
-from seamless.protocol.state import Identity, MappedFile, Span
-from seamless.sink import file_cache, schemas, wire
+from seamless.protocol.state import Identity, MappedFile, Rseq, Span
+from seamless.sink import file_cache
 from seamless.sink.file_cache import FileCache
 from seamless.sink.rebuild import MOST_DESCRIPTORS, NOBODY, rebuild
-from seamless.sink.wire import Magic
 from tests.unit.samples import FILE_STATUS, HEAP, PAGE, PROGRAM, SHARED, core, field, mm, pagemap, process_image, vma
 
 FREE = 0x700000
@@ -50,6 +52,11 @@ def test_mappings_become_private_and_shared_ones_inaccessible():
     names = {each["id"]: each["reg"]["name"] for each in files}
     assert names[areas[PROGRAM]["shmid"]] == b"/inherited/7"
     assert set(names.values()) == {b"/", b"/inherited/7", b"/inherited/8"}
+
+
+def test_restartable_sequences_are_left_for_after_the_confinement():
+    result = rebuild(process_image(cores=(core(rseq=(HEAP, 32, 7)),)), 300, {PROGRAM: 7}, {0: 8})
+    assert (result.images, result.rseqs) == (rebuilt(), (Rseq(HEAP, 32, 7),))
 
 
 def test_an_interrupted_call_is_rewound():

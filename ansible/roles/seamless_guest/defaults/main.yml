@@ -1,4 +1,3 @@
 ---
 seamless_guest_host: ""
 seamless_guest_name: "{{ inventory_hostname }}"
-seamless_guest_criu: true

@@ -24,7 +24,6 @@ def describe(domain):
         "agent": base64.b64encode(agent).decode(),
         "checksums": [hashlib.sha256(content).hexdigest() for content in (agent, unit)],
         "probe": guest_setup.PROBE_SCRIPT,
-        "criu": guest_setup.CRIU_SCRIPT,
         "install": agent_bundle.install_script(),
         "uninstall": agent_bundle.uninstall_script(),
     }

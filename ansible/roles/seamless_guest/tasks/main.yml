@@ -15,7 +15,6 @@
     seamless_guest_facts: "{{ seamless_guest_probe.stdout.split() }}"
     seamless_guest_steps:
       channel: "{{ seamless_guest_kit.channel is not all }}"
-      criu: "{{ seamless_guest_criu | bool and 'has-criu' not in seamless_guest_facts }}"
       agent: "{{ (seamless_guest_kit.checksums + ['agent-runs']) is not subset(seamless_guest_facts) }}"
   block:
     - name: Refuse a guest that cannot run the agent
@@ -45,13 +44,6 @@
           {{ seamless_guest_name }} gets the channel only after `virsh shutdown` and `virsh start`:
           {{ (seamless_guest_channel.stdout | from_json).obstacle }}
       when: seamless_guest_channel is not skipped and (seamless_guest_channel.stdout | from_json).obstacle != ''
-
-    - name: Install criu from the guest's packages
-      ansible.builtin.command:
-        argv: [sh, -c, "{{ seamless_guest_kit.criu }}"]
-        expand_argument_vars: false
-      changed_when: true
-      when: seamless_guest_steps.criu
 
     - name: Install and start the agent
       ansible.builtin.command:

@@ -36,14 +36,17 @@ class Copy(Step):
         choice, sink = self.copies.choose(self.guest.inventory()), self.log.record.sink
         if (trouble := self.sink.trouble()) or not sink:
             raise SeamlessError(trouble)
-        if choice.groups and PushOut.name in self.log.record.steps:  # CRIU is in swap, and would be slow to start.
+        if choice.groups and not choice.makes_drafts and PushOut.name in self.log.record.steps:
             self.guest.warm_up()
         deadline = math.inf
+
+        def proceed() -> None:
+            self.proceed()
+            if time.monotonic() > deadline:
+                raise SeamlessError("copying it too would keep the other gateways frozen for too long")
+
         for group in choice.groups:
             self.proceed()
+            self.copies.copy_out(sink, group, choice, proceed)
             if group.token in choice.with_watchdog:
                 deadline = min(deadline, time.monotonic() + _MOST_COPYING_SECONDS)
-            if time.monotonic() > deadline:
-                self.log.note_guarded(group, "copying it too would keep the other gateways frozen for too long")
-            else:
-                self.copies.copy_out(sink, group, choice.inward_networks)

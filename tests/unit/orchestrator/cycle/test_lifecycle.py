@@ -6,6 +6,7 @@ import random
 import threading
 import time
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -20,6 +21,7 @@ from seamless.protocol.api import STRATEGIES
 from seamless.protocol.errors import Refused, RolledBack
 from seamless.swap_suspend import working_set
 from seamless.swap_suspend.cap import Cap
+from tests.unit import world as world_module
 from tests.unit.world import PATIENCE_SECONDS, PlainGuest
 
 
@@ -32,6 +34,20 @@ def test_a_keepalive_goes_to_the_copy_and_a_new_connection_wakes_the_vm(world, s
     world.send(80)
     world.assert_all_is_undone()
     assert (world.history.wakes, world.history.last_wake.kind) == (1, "traffic")
+
+
+@pytest.mark.parametrize(("cause", "drafts"), [("outdated", 4), ("old agent", 0), ("old sink server", 0)])
+def test_without_a_draft_that_fits_a_group_is_checkpointed_in_one_freeze(world, monkeypatch, cause, drafts):
+    world.agent.outdates_drafts = cause == "outdated"
+    world.site.takes_drafts = lambda: cause != "old sink server"
+    monkeypatch.setattr(world_module, "INVENTORY", replace(world_module.INVENTORY, makes_drafts=cause != "old agent"))
+    world.park("swap")
+    asked = Counter(world.points)
+    assert (asked["agent.Draft"], asked["agent.Checkpoint"], asked["agent.WarmUp"]) == (drafts, 2, cause == "old agent")
+    assert (list(world.tracer.copies.values()), world.events("guarded")) == (["running"] * 2, [])
+    world.send(80)
+    world.assert_all_is_undone()
+    assert world.points.count("tracer.Export") == 2
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -35,7 +35,7 @@ def test_connections_and_udp_ports_get_copies_and_connections_go_first():
 GUARDS = {
     "copies are off": (connection(22), {"settings": {"copies": "off"}}),
     "non-root owner": (connection(22), {"settings": {"owners": ("alice",)}}),
-    "criu is not installed": (connection(22), {"copy_obstacle": "criu is not installed"}),
+    "no cgroup v2 freezer": (connection(22), {"copy_obstacle": "no cgroup v2 freezer"}),
     "CPU lacks avx512f": (connection(22), {"cpu_flags": (*HOST_FLAGS, "avx512f")}),
     "watchdog": (connection(22), {"process": {"obstacle": "its systemd watchdog could fire"}}),
     "kernel TLS": (connection(22, obstacle="it uses kernel TLS"), {}),

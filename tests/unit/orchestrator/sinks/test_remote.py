@@ -14,7 +14,9 @@ from seamless.protocol import guest, tracer
 from seamless.protocol.caller import NoAnswer
 from seamless.protocol.duplex import Duplex
 from seamless.protocol.errors import SeamlessError
-from seamless.protocol.state import MappedFile
+from seamless.protocol.state import MappedFile, Snapshot, Update
+from seamless.sink.container import Sink
+from seamless.sink.host import Restoration
 from seamless.sink_server import messages
 
 
@@ -72,6 +74,25 @@ def test_a_sink_server_can_read_only_the_file_that_it_is_being_sent():
         site.link.connection = SimpleNamespace(duplex=near)
         site.send_file("uuid", MappedFile("key", 4, "offered", ()), lambda source, *_: source.encode())
     assert outcomes == [b"offered", *["the sink server asked for something that it was not offered"] * 2]
+
+
+def test_a_sink_server_can_have_a_group_frozen_only_once_for_its_draft():
+    site, outcomes, update = remote.RemoteSite("sink1", None, None, None, None), [], Update((), (), 1, 2)
+
+    def restore(request):
+        for errand in ("guessed", request.errand, request.errand):
+            try:
+                outcomes.append(far.call(messages.PullUpdate(errand), Update, 10))
+            except SeamlessError:
+                outcomes.append("refused")
+        return guest.Done()
+
+    with joined(site.link.handlers, {messages.Restore: restore}) as (near, far, _):
+        site.link.connection = SimpleNamespace(duplex=near)
+        site.restore(
+            Restoration(Sink("sink", 0, 0), "uuid", "token", Snapshot((), (), 0, 0), (), 0, 10), None, lambda: update
+        )
+    assert outcomes == ["refused", update, "refused"]
 
 
 def test_a_sink_server_is_heard_only_about_its_own_copies():

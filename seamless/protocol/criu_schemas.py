@@ -1,19 +1,24 @@
 """The allow-list: every entry and field of CRIU's images that a copy is restored from."""
 
-from seamless.sink.wire import Field, Schema
+from __future__ import annotations
+
+from seamless.protocol.criu_wire import Field, Schema
 
 _MANY = 1 << 16
+# A mapping's status, and those of its flags that a copy keeps.
+REGULAR, STACK, VSYSCALL, VDSO, HEAP, FILE_PRIVATE, ANONYMOUS, VVAR = 1, 2, 4, 8, 32, 64, 512, 4096
+MAP_GROWSDOWN, MAP_NORESERVE = 0x100, 0x4000
 
 
 def _numbers(names: str, first: int = 1) -> dict[str, Field]:
     return {name: Field(number) for number, name in enumerate(names.split(), first)}
 
 
-def _optional(number: int, kind: "type[int] | Schema" = int) -> Field:
+def _optional(number: int, kind: type[int] | Schema = int) -> Field:
     return Field(number, kind, required=False)
 
 
-_REGISTERS = _numbers(
+REGISTERS = _numbers(
     "r15 r14 r13 r12 bp bx r11 r10 r9 r8 ax cx dx si di orig_ax ip cs flags sp ss fs_base gs_base ds es fs gs"
 )
 _XSAVE = {
@@ -23,31 +28,33 @@ _XSAVE = {
     "zmm_upper": Field(6, most=64),
     "hi16_zmm": Field(7, most=128),
 }
-_FPU = {
+FPU = {
     **_numbers("cwd swd twd fop rip rdp mxcsr mxcsr_mask"),
     "st_space": Field(9, most=32),
     "xmm_space": Field(10, most=64),
     "xsave": _optional(13, _XSAVE),
 }
-_TLS = _numbers("entry base limit seg_32bit contents_h contents_l read_exec_only in_pages not_present usable")
+TLS = _numbers("entry base limit seg_32bit contents_h contents_l read_exec_only in_pages not_present usable")
 _THREAD_INFO = {
     "clear_tid_addr": Field(1),
-    "gpregs": Field(2, _REGISTERS),
-    "fpregs": Field(3, _FPU),
-    "tls": Field(4, _TLS, most=3),
+    "gpregs": Field(2, REGISTERS),
+    "fpregs": Field(3, FPU),
+    "tls": Field(4, TLS, most=3),
 }
-_INTERVAL = _numbers("isec iusec vsec vusec")
-_TIMERS = {"real": Field(1, _INTERVAL), "virt": Field(2, _INTERVAL), "prof": Field(3, _INTERVAL)}
+INTERVAL = _numbers("isec iusec vsec vusec")
+TIMERS = {"real": Field(1, INTERVAL), "virt": Field(2, INTERVAL), "prof": Field(3, INTERVAL)}
+ACTION = _numbers("sigaction flags restorer mask")
 _TASK = {
     "blk_sigset": Field(5),
-    "timers": Field(7, _TIMERS),
-    "sigactions": Field(15, _numbers("sigaction flags restorer mask"), most=62),
+    "timers": Field(7, TIMERS),
+    "sigactions": Field(15, ACTION, most=62),
 }
+RSEQ = _numbers("abi_pointer abi_size signature")
 _THREAD = {
     **_numbers("futex_rla futex_rla_len"),
     "blk_sigset": _optional(6),
     "sas": _optional(7, _numbers("ss_sp ss_size ss_flags")),
-    "rseq": _optional(15, _numbers("abi_pointer abi_size signature")),
+    "rseq": _optional(15, RSEQ),
 }
 _VMA = _numbers("start end pgoff shmid prot flags status fd")
 

@@ -3,6 +3,8 @@
 Reading keeps only the fields that the schema names, so nothing unknown can pass through to CRIU.
 """
 
+from __future__ import annotations
+
 import enum
 import struct
 from collections.abc import Iterable, Iterator, Mapping
@@ -31,7 +33,7 @@ class Magic(enum.IntEnum):
 @dataclass(frozen=True)
 class Field:
     number: int
-    kind: "type[int] | type[bytes] | Schema" = int
+    kind: type[int] | type[bytes] | Schema = int
     most: int = 0  # above 0 the field repeats, up to this often
     required: bool = True
 
