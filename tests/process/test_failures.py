@@ -16,6 +16,7 @@ from seamless.protocol.api import STRATEGIES
 from seamless.protocol.guest import ABANDONED_SECONDS
 from tests.driving import ask, eventually, read_until, supervisor_stopped
 from tests.leaks import assert_nothing_left, leftovers
+from tests.process.host import RUN
 from tests.process.points import park_points, wake_points
 from tests.process.traffic import NumberedTraffic
 from tests.victims import sink_pid, tracer_pid
@@ -190,6 +191,8 @@ def test_a_failed_restore_makes_a_guard_and_the_client_hears_nothing(host, vm):
 
 def test_a_damaged_journal_wakes_the_vm(host, vm):
     vm.start("nginx", 80)
+    vm.start_gateway("store.py", "epoll")
+    vm.connect(7000)
     vm.park()
     host.kill()
     for path in host.journal.parent.glob("journal.db*"):
@@ -197,6 +200,7 @@ def test_a_damaged_journal_wakes_the_vm(host, vm):
     host.start()
     eventually(lambda: not vm.is_paused())
     assert vm.get().startswith("HTTP/1.1 200 OK")
+    assert ask(vm.connect(7000), "ping") == "pong"
     assert "the journal was damaged" in host.log.read_text()
 
 
@@ -208,6 +212,7 @@ def test_what_a_forgotten_park_of_a_vanished_vm_left_is_removed(host, vm, bridge
     for path in host.journal.parent.glob("journal.db*"):
         path.unlink()
     (vm.folder / "facts.json").rename(vm.folder / "hidden.json")
+    run(*layout.on_host(), "sh", "-c", f"mkdir {RUN}/seamless-gone && touch {RUN}/seamless-gone/pages.img")
     try:
         assert leftovers(bridge_kind)
         host.start()
@@ -297,5 +302,7 @@ def test_an_abandoned_guest_aborts_what_it_handed_over_and_thaws(host, vm):
     assert ask(link, "ping") == "pong"
     host.kill()
     (vm.freezer / "cgroup.freeze").write_text("0")
+    time.sleep(ABANDONED_SECONDS - 20)
+    assert vm.frozen_cgroups()
     eventually(lambda: not vm.frozen_cgroups(), 90)
     assert not vm.run("ss -Htn state established")

@@ -100,7 +100,7 @@ def test_a_vm_that_was_saved_while_parked_runs_again_when_it_is_restored(vm):
     virsh("save", vm.name, saved := layout.STATE / "saved")
     assert login.process.wait(30) == 255
     assert vm.events("connections_lost")
-    virsh("restore", saved)
+    virsh("restore", saved, "--paused")
     saved.unlink()
     eventually(lambda: "seamless:parked" not in virsh("dumpxml", vm.name) and not vm.is_paused(), 60)
     assert abs(int(vm.run("! find /sys/fs/cgroup -name 'seamless-[0-9]*' | grep .; date +%s")) - time.time()) < 30
@@ -135,6 +135,7 @@ def test_virsh_reboot_and_reset_take_effect_at_once(vm, command, cause):
     virsh(command, vm.name)
     assert cause in vm.woke()
     assert login.process.wait(120) == 255
+    assert command != "reset" or vm.events("connections_lost")
     guests.await_boot(vm.station)
     assert vm.run(BOOT) != boot
     eventually(lambda: vm.api.examine(vm.name)[0].level == "ok", 120)
@@ -202,6 +203,8 @@ def test_a_vm_that_a_snapshot_has_read_back_is_trimmed_again(vm):
 @pytest.mark.long
 def test_a_parked_vm_is_suspended_for_good_through_keep_awake(vm):
     vm.park(strategy="ram")
+    virsh("suspend", vm.name)  # libvirt tells nobody of this.
+    vm.stays_parked(4)
     assert seamless("keep-awake", vm.name, "--", "virsh", "suspend", vm.name).returncode == 0
     try:
         with pytest.raises(OSError, match=r"timed out|No route to host"):

@@ -180,20 +180,18 @@ def test_a_port_that_systemd_holds_is_guarded(vm):
 @pytest.mark.timeout(2400)
 def test_a_connection_works_after_half_an_hour(vm):
     vm.start_unit("store", "epoll", port=7000)
+    vm.policy(keepalive_ports="22,7000")
     login, link = vm.login(*KEEPALIVES), vm.connect(7000)
     shell = login.run(WHO)
     vm.park()
-    parked = time.monotonic()
     for _ in range(180):
         assert ask(link, "ping") == "pong"
         vm.stays_parked(10)
     assert ask(link, "later 20") == "set"  # A deadline that is set in the sink.
-    sink_clock, slept = float(ask(link, "clock")), time.monotonic() - parked
+    sink_clock = float(ask(link, "clock"))
     assert login.run(WHO) == shell
-    # The server's clock has gone back by no more than the park took, and its old deadline is late by that much.
-    lateness = sink_clock - float(ask(link, "clock"))
-    print(f"parked for {slept:.0f} s; deadlines set in the sink are {lateness:.0f} s late")
-    assert 0 < lateness <= slept + 5
+    assert float(ask(link, "clock")) >= sink_clock
+    assert read_until(link) == b"timer\n"
     fresh = vm.connect(7000)
     assert (ask(fresh, "later 2"), read_until(fresh)) == ("set", b"timer\n")
     assert vm.login().run("echo new") == "new"

@@ -46,6 +46,13 @@ def test_a_restart_of_the_daemon_disturbs_no_parked_vm(tmp_path: Path, units: Pa
     assert set(read(units / "seamless-wake.service")["Unit"]) == {"description", "after"}
 
 
+def test_the_vms_are_woken_before_libvirt_or_the_daemon_stops(tmp_path: Path, units: Path) -> None:
+    host_units.install_units(PROGRAM, None, SOCKET, tmp_path)
+    lines = (units / "seamless-wake.service").read_text().splitlines()
+    after = {name for line in lines if line.startswith("After=") for name in line.removeprefix("After=").split()}
+    assert {"seamless.service", "libvirtd.service", "virtqemud.service", "libvirt-guests.service"} <= after
+
+
 def test_installing_again_restarts_nothing(tmp_path: Path, units: Path, calls: list[str]) -> None:
     host_units.install_units(PROGRAM, None, SOCKET, tmp_path)
     assert calls[1:] == ["restart seamless.service", "start seamless-wake.service"]

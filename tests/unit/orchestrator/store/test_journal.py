@@ -161,6 +161,8 @@ def test_a_bad_row_costs_only_itself(path, table, value):
         assert journal.events_after(0) == list(enumerate(EVENTS, 1))
         assert [journal.may_have_lost_park(name) for name in ("web", "db")] == [False, table == "parks"]
     assert list(as_the_first_release_reads(path, "parks")) == ["web"]
+    with closing(sqlite3.connect(path)) as database:
+        assert table == "events" or database.execute("SELECT source, vm FROM damaged").fetchall() == [(table, "db")]
 
 
 def test_no_process_or_cgroup_of_an_earlier_boot_is_remembered(path):
