@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import mmap
 import os
 import signal
 import time
@@ -12,15 +11,14 @@ from ptrace.binding import ptrace_cont, ptrace_geteventmsg, ptrace_singlestep, p
 from ptrace.error import PtraceError
 
 from seamless.linux import procfs, ptrace
-from seamless.linux.libc import PAGE_BYTES, Call
 from seamless.linux.memory import ProcessMemory
-from seamless.linux.waiting import wait_until
 from seamless.protocol.errors import SeamlessError
-from seamless.protocol.state import ProcessDelta, ProcessUpdate, ReplayedCall, Span
+from seamless.protocol.state import ProcessDelta, ProcessUpdate, Span
 from seamless.protocol.tracer import Restored
-from seamless.sink import calls, catch_up
+from seamless.sink import calls
 from seamless.sink.clock import Clock, timeout_of
-from seamless.sink.delta import Baseline, initial_watches
+from seamless.sink.confine import are_all, confine
+from seamless.sink.delta import Baseline
 from seamless.sink.sandbox import Network, Sandbox, Verdict
 from seamless.sink.trial import Trial
 from seamless.sink.vdso import divert_clocks
@@ -29,7 +27,6 @@ _MOST_VDSO_STEPS = 20_000
 _TRAP_FLAG = 0x100
 # Runtimes pause this briefly in the middle of their work. So many such waits may really pass after each input.
 _BRIEF_NS, _MOST_BRIEF_WAITS = 1_000_000, 200
-_PAIR_BYTES = 16
 
 
 class Copy:
@@ -55,9 +52,7 @@ class Copy:
         self.ended = False
         self._memory = ProcessMemory(restored.pid)
         try:
-            self._confine(update)
-            if update:
-                catch_up.set_state(self.tids, self._memory, update)
+            self._zero_time_at = confine(restored, self.tids, self._memory, update)
             self._clock_code = divert_clocks(restored.pid, self._memory, restored.vdso)
             self._baseline = baseline = Baseline(restored, self._memory)
         except BaseException:
@@ -65,33 +60,6 @@ class Copy:
             raise
         self._sandbox = Sandbox(restored, self._memory, datagram_inodes, inward, baseline.fixed, baseline.reserved)
         self._vdso = [restored.vdso, *(Span(each.start, each.end) for each in self._memory.areas() if each.from_kernel)]
-
-    def _confine(self, update: ProcessUpdate | None) -> None:
-        caller = self.tids[-1]  # If the copy is killed, a wait for its leader would also be one for the others.
-        if len(self.tids) != len(self.restored.tids) or not wait_until(lambda: self._are_all(self.tids, "T"), 2, 0.001):
-            raise SeamlessError("its copy was not left stopped")
-        for tid in self.tids:
-            ptrace.seize_stopped(tid, ptrace.O_TRACESECCOMP | ptrace.O_EXITKILL)
-        if update:
-            catch_up.set_vitals(caller, self._memory, update.vitals)
-        # The filter's page stays, read-only.
-        program = calls.seccomp_filter()
-        page = ReplayedCall(Call.MMAP, (0, PAGE_BYTES, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
-        address, *watched = ptrace.make_calls(caller, self._memory, [page, *initial_watches(self.restored)])
-        if address < 0 or any(watched):
-            raise SeamlessError("its epoll registrations cannot be made again")
-        self._memory.write(address, program)
-        self._zero_time_at = address + PAGE_BYTES - _PAIR_BYTES
-        if any(ptrace.make_calls(caller, self._memory, calls.install_filter(address, len(program)))):
-            raise SeamlessError("its copy could not be put under the seccomp filter")
-        for tid, rseq in zip(self.tids, self.restored.rseqs, strict=False):  # With one, a thread can divert a call.
-            register = ReplayedCall(Call.RSEQ, (rseq.address, rseq.size_bytes, 0, rseq.signature))
-            if rseq.address and any(ptrace.make_calls(tid, self._memory, [register])):
-                raise SeamlessError("its restartable sequences cannot be registered in the sink")
-
-    @staticmethod
-    def _are_all(tids: Collection[int], state: str) -> bool:
-        return all(procfs.fields(f"/proc/{tid}/status")["State"].startswith(state) for tid in tids)
 
     def find_heartbeats(self, blocking: Collection[int], deadline: float) -> dict[int, float] | None:
         """Before `start`. For each socket that it would send on with no input, after how many seconds.
@@ -108,7 +76,7 @@ class Copy:
             for tid, (stopped, status) in stops:
                 if stopped:
                     self.handle(tid, status)
-            is_still = not any(stopped for _, (stopped, _) in stops) and self._are_all(self._running, "S")
+            is_still = not any(stopped for _, (stopped, _) in stops) and are_all(self._running, "S")
             still_looks = still_looks + 1 if is_still else 0
             os.sched_yield()
         self.halt()
