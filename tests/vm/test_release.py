@@ -62,6 +62,9 @@ def test_a_rollback_starts_on_todays_journal_and_wakes_the_vm(vm):
         vm.stays_parked(3)
         assert login.run("echo fine") == "fine"
         assert vm.api.policy(vm.name).overrides["max_park"] == "9h"
+        vm.park(strategy="ram")  # With today's agent and tracer.
+        vm.stays_parked(5)
+        assert (vm.gateway("sshd").mode, login.run("echo again")) == ("copy", "again")
     assert vm.api.policy(vm.name).overrides["later"] == "1"
     vm.api.policy(vm.name, {"later": None})
 
