@@ -12,12 +12,13 @@ import threading
 import time
 from collections.abc import Iterator
 
-from seamless.guest_agent import graft, groups, priority
+from seamless.guest_agent import clocksource, graft, groups, park_request, priority
 from seamless.guest_agent.requests import Requests
-from seamless.linux import systemd
+from seamless.linux import procfs, systemd
 from seamless.protocol import framing, guest, idle
 from seamless.protocol.errors import BadMessage
 from seamless.protocol.guest import ABANDONED_SECONDS
+from seamless.protocol.patience import STRETCH
 
 log = logging.getLogger(__name__)
 _REQUEST_LIMIT_BYTES = 1 << 31
@@ -51,11 +52,13 @@ class _Server:
                 log.error("the daemon has left the gateways frozen for %d s: thawing them", ABANDONED_SECONDS)
             priority.relax()
             graft.finish()
+            clocksource.return_to_tsc()
 
     def feed_watchdog(self, interval_seconds: float) -> None:
         """From a thread, because one request may take longer than the watchdog's period."""
         while True:
-            if time.monotonic() - self._last_tick < _STUCK_SECONDS:
+            since_tick = time.monotonic() - self._last_tick
+            if since_tick < _STUCK_SECONDS or (since_tick < _STUCK_SECONDS * STRETCH and _is_at_work()):
                 systemd.notify("WATCHDOG=1")
             time.sleep(interval_seconds)
 
@@ -84,6 +87,12 @@ class _Server:
                     self._daemon_is_parking = frame.kind != guest.Finish.__name__
                 elif frame.kind in _ASKED_OUTSIDE_PARKS:
                     self._daemon_is_parking = False
+
+
+def _is_at_work() -> bool:
+    """Of the main thread, and of the programs that it waits for."""
+    pid, *descendants = procfs.family(os.getpid())
+    return procfs.thread_is_at_work(pid, pid) or procfs.is_at_work(descendants)
 
 
 def _write(channel: int, data: bytes) -> None:
@@ -118,6 +127,7 @@ def _channels(path: str) -> Iterator[int | None]:
 def serve(channel: str, keep_clock: bool) -> None:
     logging.basicConfig(format="%(message)s")
     server = _Server(keep_clock)
+    park_request.take_requests()
     graft.recover()
     # A full collection would touch every object's page, and on the wake path most of those are in the host's swap.
     gc.freeze()

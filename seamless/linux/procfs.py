@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from seamless.protocol.state import Watch
@@ -60,6 +61,35 @@ def start_time(pid: int) -> int:
         return int(text(f"/proc/{pid}/stat").rpartition(")")[2].split()[19])
     except OSError:
         return 0
+
+
+def thread_is_at_work(pid: int, tid: int) -> bool:
+    """Whether it runs, or waits for a CPU or a disk."""
+    return text(f"/proc/{pid}/task/{tid}/stat").rpartition(")")[2][1] in "RD"
+
+
+def is_at_work(pids: Iterable[int]) -> bool:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            if any(thread_is_at_work(pid, tid) for tid in threads(pid)):
+                return True
+    return False
+
+
+def family(pid: int) -> Iterator[int]:
+    """The process and its descendants."""
+    yield pid
+    with contextlib.suppress(OSError):
+        for tid in threads(pid):
+            for child in text(f"/proc/{pid}/task/{tid}/children").split():
+                yield from family(int(child))
+
+
+def named(*beginnings: str) -> Iterator[int]:
+    for pid in pids():
+        with contextlib.suppress(OSError):
+            if text(f"/proc/{pid}/comm").startswith(beginnings):
+                yield pid
 
 
 def descriptors(pid: int) -> dict[int, str]:

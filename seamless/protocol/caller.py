@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import secrets
 import socket
 import threading
-import time
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from seamless.protocol import codec, framing
 from seamless.protocol.errors import BadMessage, Refused, SeamlessError
+from seamless.protocol.patience import Patience
 
 T = TypeVar("T")
 _FAILURE_CHARACTERS = 1000
@@ -38,44 +40,53 @@ class Caller:
         self._socket: socket.socket | None = None
         self._lock = threading.Lock()
 
-    def call(self, request: object, reply: type[T], timeout_seconds: float) -> T:
-        deadline = time.monotonic() + timeout_seconds
-        if not self._lock.acquire(timeout=timeout_seconds):
-            raise NoAnswer(f"{self._peer} is still busy with an earlier request")
+    def call(
+        self, request: object, reply: type[T], timeout_seconds: float, works: Callable[[], bool] = lambda: False
+    ) -> T:
+        """Time does not count while the peer `works`."""
+        patience = Patience(timeout_seconds, works)
+        while not self._lock.acquire(timeout=(seconds := patience.next_wait_seconds())):
+            if not seconds:
+                raise NoAnswer(f"{self._peer} is still busy with an earlier request")
         try:
-            frame = self._exchange(request, deadline)
+            frame = self._exchange(request, patience)
         except (OSError, BadMessage) as error:
             self.close()
-            cause = f"within {timeout_seconds:.3g} s" if isinstance(error, socket.timeout) else f"({error})"
+            cause = f"within {patience.allowed_seconds:.3g} s" if isinstance(error, socket.timeout) else f"({error})"
             raise NoAnswer(f"{self._peer} did not answer {cause}") from None
         finally:
             self._lock.release()
         return read_reply(frame, reply, self._peer)
 
-    def _exchange(self, request: object, deadline: float) -> framing.Frame:
-        def link() -> socket.socket:
-            remaining = deadline - time.monotonic()
-            if remaining <= 0:
-                raise socket.timeout
-            if self._socket is None:
-                self._socket = socket.socket(socket.AF_UNIX)
-                self._socket.settimeout(remaining)
-                self._socket.connect(self.path)
-            self._socket.settimeout(remaining)
-            return self._socket
-
+    def _exchange(self, request: object, patience: Patience) -> framing.Frame:
         serial = secrets.randbits(64)
         message = framing.encode(serial, request)
         try:
-            link().sendall(message)
+            self._send(message, patience)
         except BrokenPipeError:  # The peer was restarted since the last request.
             self.close()
-            link().sendall(message)
-        while data := link().recv(1 << 18):
+            self._send(message, patience)
+        while data := self._patiently(socket.socket.recv, 1 << 18, patience):
             for frame in self._reader.feed(data):
                 if frame.serial == serial:
                     return frame
         raise ConnectionResetError("it closed the connection")
+
+    def _send(self, message: bytes, patience: Patience) -> None:
+        rest = memoryview(message)
+        while rest:
+            rest = rest[self._patiently(socket.socket.send, rest, patience) :]
+
+    def _patiently(self, action: Callable[[socket.socket, Any], T], argument: object, patience: Patience) -> T:
+        while seconds := patience.next_wait_seconds():
+            if self._socket is None:
+                self._socket = socket.socket(socket.AF_UNIX)
+                self._socket.settimeout(seconds)
+                self._socket.connect(self.path)
+            self._socket.settimeout(seconds)
+            with contextlib.suppress(socket.timeout):
+                return action(self._socket, argument)
+        raise socket.timeout
 
     def close_unless_busy(self) -> None:
         if self._lock.acquire(blocking=False):

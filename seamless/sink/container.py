@@ -5,15 +5,20 @@ import errno
 import math
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import docker
 
 from seamless.linux import cgroups, procfs
 from seamless.protocol.errors import Refused, SeamlessError
+from seamless.protocol.patience import STRETCH, Patience
 from seamless.sink.rebuild import NOBODY
 
+T = TypeVar("T")
+_ANSWER_SECONDS = 30
+_DOCKERS = ("dockerd", "containerd", "runc", "crun", "apparmor_parser", "systemd\n")  # the programs that do its work
 _OWNER_LABEL = "org.seamless.daemon"
 _PIDS_LIMIT = 4096
 _CPU_PERIOD_MICROSECONDS = 100_000
@@ -49,19 +54,20 @@ class Containers:
         self._owner = owner
         self._listened_at = -math.inf
 
-    @contextlib.contextmanager
-    def _api(self, failure: type[SeamlessError] = SeamlessError) -> Iterator[docker.APIClient]:
+    def _ask(self, request: Callable[[docker.APIClient], T], failure: type[SeamlessError] = SeamlessError) -> T:
+        def connect_and_ask() -> T:
+            with docker.APIClient(self._docker_host, version="auto", timeout=_ANSWER_SECONDS * STRETCH) as api:
+                return request(api)
+
         try:
-            with docker.APIClient(self._docker_host, version="auto", timeout=30) as api:
-                yield api
+            return Patience(_ANSWER_SECONDS, lambda: procfs.is_at_work(procfs.named(*_DOCKERS))).call(connect_and_ask)
         except docker.errors.ImageNotFound:
-            raise Refused(f"Docker has no image {self._image}; build it with `seamless sink-image`") from None
+            raise Refused(f"Docker has no image {self._image}; run `seamless sink-image`") from None
         except (docker.errors.DockerException, OSError) as error:
-            raise failure(f"Docker at {self._docker_host} failed: {error}; check that dockerd is running") from None
+            raise failure(f"Docker at {self._docker_host} failed: {error}; check it with `seamless doctor`") from None
 
     def check(self) -> None:
-        with self._api(Refused) as api:
-            api.inspect_image(self._image)
+        self._ask(lambda api: api.inspect_image(self._image), Refused)
 
     def is_listening(self) -> bool:
         """A look at dockerd's socket, at most once a second however many ask."""
@@ -73,7 +79,7 @@ class Containers:
         return listening
 
     def start(self, name: str, memory_bytes: int) -> Sink:
-        with self._api() as api:
+        def start(api: docker.APIClient) -> int:
             limits = api.create_host_config(
                 network_mode="none",
                 ipc_mode="none",
@@ -90,17 +96,20 @@ class Containers:
             command, labels = ["sleep", "infinity"], {_OWNER_LABEL: self._owner}
             api.create_container(self._image, command, name=name, user=str(NOBODY), labels=labels, host_config=limits)
             api.start(name)
-            pid = api.inspect_container(name)["State"]["Pid"]
-        if not pid:
+            return int(api.inspect_container(name)["State"]["Pid"])
+
+        if not (pid := self._ask(start)):
             raise SeamlessError(f"the sink ended at once; build {self._image} again with `seamless sink-image`")
         return Sink(name, pid, procfs.start_time(pid))
 
     def remove(self, name: str) -> None:
-        with self._api() as api, contextlib.suppress(docker.errors.NotFound):
-            api.remove_container(name, force=True)
+        def remove(api: docker.APIClient) -> None:
+            with contextlib.suppress(docker.errors.NotFound):
+                api.remove_container(name, force=True)
+
+        self._ask(remove)
 
     def names(self) -> list[str]:
         """Of this daemon's sinks."""
-        with self._api() as api:
-            found = api.containers(all=True, filters={"label": f"{_OWNER_LABEL}={self._owner}"})
+        found = self._ask(lambda api: api.containers(all=True, filters={"label": f"{_OWNER_LABEL}={self._owner}"}))
         return [container["Names"][0].lstrip("/") for container in found]

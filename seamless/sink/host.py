@@ -3,7 +3,6 @@
 import os
 import shutil
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +45,7 @@ class SinkHost:
         with self._lock:
             restorer = self._restorers.setdefault(job.sink.name, Restorer(job.sink, self._work_folder))
         source = Source(read, lambda file: self.files.obtain(job.vm_uuid, file, read), job.limit_bytes)
-        with restorer.restore(job.snapshot, source, time.monotonic() + job.seconds) as (copies, links):
+        with restorer.restore(job.snapshot, source, job.seconds) as (copies, links):
             frozen: Snapshot | Update = job.snapshot
             updates: tuple[ProcessUpdate, ...] = ()
             if job.snapshot.blanks:

@@ -7,7 +7,6 @@ import shutil
 import signal
 import socket
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +43,7 @@ class Restorer:
 
     @contextlib.contextmanager
     def restore(
-        self, snapshot: Snapshot, source: Source, deadline: float
+        self, snapshot: Snapshot, source: Source, seconds: float
     ) -> Iterator[tuple[tuple[Restored, ...], dict[int, socket.socket]]]:
         """The sockets are blank, and stay open for as long as the context lasts. If it fails, the copies are killed."""
         if sum(abs(process.pages_bytes) for process in snapshot.processes) > source.limit_bytes:
@@ -56,7 +55,7 @@ class Restorer:
             with contextlib.ExitStack() as opened:
                 with libc.in_network(self._sink.network):
                     links = {kind.inode: opened.enter_context(sockets.blank(kind)) for kind in kinds}
-                yield tuple(self._restore(each, launch, links, source, deadline) for each in snapshot.processes), links
+                yield tuple(self._restore(each, launch, links, source, seconds) for each in snapshot.processes), links
         except BaseException:
             for pid in set(self._members()) - before:
                 with contextlib.suppress(ProcessLookupError):
@@ -75,7 +74,7 @@ class Restorer:
         launch: list[str],
         links: dict[int, socket.socket],
         source: Source,
-        deadline: float,
+        seconds: float,
     ) -> Restored:
         if len(process.files) + sum(each.watches is not None for each in process.descriptors) > _MOST_OPENED:
             raise BadMessage(f"it has more than {_MOST_OPENED} mapped files and epoll instances")
@@ -106,7 +105,7 @@ class Restorer:
             with (folder / PAGES_IMAGE).open("wb") as pages:
                 pages.writelines(chunks(source.read, process.pages, process.pages_bytes))
             inherited = {*files.values(), *descriptors.values()}
-            self._run_criu(folder, keep(os.open(folder, os.O_RDONLY)), inherited, launch, deadline)
+            self._run_criu(folder, keep(os.open(folder, os.O_RDONLY)), inherited, launch, seconds)
 
         for host_pid in self._members():
             if procfs.fields(f"/proc/{host_pid}/status")["NSpid"].split()[-1] == str(pid):
@@ -115,7 +114,7 @@ class Restorer:
                 return Restored(host_pid, *described, rebuilt.brk, rebuilt.vdso, rebuilt.rseqs)
         raise SeamlessError("its copy ended right after the restore")
 
-    def _run_criu(self, folder: Path, handle: int, inherited: set[int], launch: list[str], deadline: float) -> None:
+    def _run_criu(self, folder: Path, handle: int, inherited: set[int], launch: list[str], seconds: float) -> None:
         command = [
             *launch,
             *(
@@ -129,7 +128,7 @@ class Restorer:
             *(f"--inherit-fd=fd[{descriptor}]:{inherited_name(descriptor)}" for descriptor in inherited),
         ]
         try:
-            run(*command, timeout=max(deadline - time.monotonic(), 0.01), pass_fds=(handle, *inherited))
+            run(*command, timeout=seconds, pass_fds=(handle, *inherited))
         except ProgramFailed as error:
             cause = criu_log.explain(error, folder)
             raise SeamlessError(f"criu restore {cause}; `seamless doctor` checks the host") from None

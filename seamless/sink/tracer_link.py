@@ -18,6 +18,7 @@ from seamless.linux.systemd import environment_for_children
 from seamless.protocol import codec, framing
 from seamless.protocol.caller import Caller, NoAnswer
 from seamless.protocol.errors import Refused, SeamlessError
+from seamless.protocol.patience import Patience
 from seamless.protocol.release import INSTALLED
 from seamless.protocol.tracer import TRACER_PROTOCOL, About, Notice, Subscribe
 
@@ -37,7 +38,7 @@ class TracerLink:
         self._on_connect = on_connect
         self._caller = Caller(str(path), "the tracer", _REPLY_LIMIT_BYTES)
         self._connected = threading.Event()
-        self._pid, self._lets_clocks_run = 0, False
+        self._pid, self._spawned_pid, self._lets_clocks_run = 0, 0, False
 
     def check_protocol(self) -> None:
         """Raises `Refused` if a running tracer has copies that this release cannot bring home."""
@@ -67,9 +68,11 @@ class TracerLink:
         threading.Thread(target=self._follow, name="tracer", daemon=True).start()
 
     def call(self, request: object, reply: type[T]) -> T:
-        if not self._connected.wait(3):
-            raise SeamlessError("the tracer does not start; see the daemon's log")
-        return self._caller.call(request, reply, _ANSWER_SECONDS)
+        starting = Patience(3, lambda: procfs.is_at_work([self._spawned_pid]))
+        while not self._connected.wait(seconds := starting.next_wait_seconds()):
+            if not seconds:
+                raise SeamlessError("the tracer does not start; see the daemon's log")
+        return self._caller.call(request, reply, _ANSWER_SECONDS, lambda: procfs.is_at_work([self._pid]))
 
     def resident_bytes(self) -> int:
         try:
@@ -78,20 +81,25 @@ class TracerLink:
             return 0
 
     def _follow(self) -> None:
-        spawned = 0.0
+        starting = Patience(0)
         while True:
-            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as link:
+            with contextlib.suppress(OSError, subprocess.CalledProcessError), socket.socket(socket.AF_UNIX) as link:
                 if link.connect_ex(str(self._path)) == 0:
                     self._listen(link)
-                elif time.monotonic() - spawned > 2:
-                    spawned = time.monotonic()
-                    command = ["setsid", "--fork", sys.executable, "-Pm", "seamless.sink.tracer", str(self._path)]
-                    subprocess.run(command, stdin=subprocess.DEVNULL, env=environment_for_children(), check=False)
+                elif not starting.next_wait_seconds():
+                    starting = Patience(2, lambda: procfs.is_at_work([self._spawned_pid]))
+                    self._spawn()
             if self._connected.is_set():
                 log.error("the tracer ended")
                 self._connected.clear()
-                spawned = 0.0
+                starting = Patience(0)
             time.sleep(0.03)
+
+    def _spawn(self) -> None:
+        """As nobody's child, in a session of its own."""
+        command = ["setsid", sys.executable, "-Pm", "seamless.sink.tracer", str(self._path)]
+        in_background = ["sh", "-c", '"$@" >&2 & echo $!', "sh", *command]
+        self._spawned_pid = int(subprocess.check_output(in_background, env=environment_for_children()))
 
     def _listen(self, link: socket.socket) -> None:
         reader = framing.Reader(_REPLY_LIMIT_BYTES)

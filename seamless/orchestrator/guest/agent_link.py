@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from typing import TypeVar
 
 from seamless.protocol import guest
@@ -9,6 +10,7 @@ from seamless.protocol.caller import Caller, NoAnswer
 from seamless.protocol.errors import Refused
 
 T = TypeVar("T")
+Works = Callable[[], bool]
 _REPLY_LIMIT_BYTES = 16 << 20
 _GREETING_ATTEMPTS = 2
 _IDLE_SECONDS = 30
@@ -31,10 +33,10 @@ class AgentLink:
         if time.monotonic() - self._asked_at > _IDLE_SECONDS:
             self._caller.close_unless_busy()
 
-    def greet(self) -> guest.Greeting:
+    def greet(self, works: Works = lambda: False) -> guest.Greeting:
         for _ in range(_GREETING_ATTEMPTS):
             with contextlib.suppress(NoAnswer):
-                greeting = self.ask(guest.Hello(), guest.Greeting, _GREETING_SECONDS)
+                greeting = self.ask(guest.Hello(), guest.Greeting, _GREETING_SECONDS, works)
                 if greeting.protocol != guest.AGENT_PROTOCOL:
                     raise Refused(
                         f"its agent speaks protocol {greeting.protocol}, not {guest.AGENT_PROTOCOL}; {self._cure}"
@@ -42,11 +44,8 @@ class AgentLink:
                 return greeting
         raise Refused(f"its agent does not answer; run `systemctl start seamless-agent` in the guest, or {self._cure}")
 
-    def ask(self, request: object, reply: type[T], timeout_seconds: float = 30) -> T:
+    def ask(self, request: object, reply: type[T], timeout_seconds: float = 30, works: Works = lambda: False) -> T:
         if not self._caller.path:
             raise Refused(f"it has no channel for the agent; {self._cure}")
         self._asked_at = time.monotonic()
-        return self._caller.call(request, reply, timeout_seconds)
-
-    def tell(self, request: object, timeout_seconds: float = 30) -> None:
-        self.ask(request, guest.Done, timeout_seconds)
+        return self._caller.call(request, reply, timeout_seconds, works)

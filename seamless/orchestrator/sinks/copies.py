@@ -20,6 +20,7 @@ from seamless.protocol.caller import NoAnswer
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.guest import Done
 from seamless.protocol.inventory import Inventory
+from seamless.protocol.patience import Patience
 from seamless.protocol.state import Delta, MappedFile, SocketDelta
 from seamless.service import faults
 from seamless.service.workers import Workers
@@ -123,13 +124,13 @@ class Copies:
         self._release(group, exported)
 
     def _graft(self, token: str, delta: Delta) -> None:
-        patience = _GRAFT_SECONDS + sum(len(each.pages) for each in delta.processes) / _GRAFT_BYTES_PER_SECOND
-        deadline = time.monotonic() + patience * _GRAFT_PATIENCE
+        seconds = _GRAFT_SECONDS + sum(len(each.pages) for each in delta.processes) / _GRAFT_BYTES_PER_SECOND
+        patience = Patience(seconds * _GRAFT_PATIENCE, self._guest.deserves_time)
         while True:
             try:
-                return self._guest.graft(token, delta, patience)
+                return self._guest.graft(token, delta, seconds)
             except NoAnswer:
-                if time.monotonic() > deadline or not self._guest.is_there():
+                if not patience.next_wait_seconds() or not self._guest.is_there():
                     raise
                 time.sleep(0.2)
 

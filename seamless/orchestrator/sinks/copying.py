@@ -14,6 +14,7 @@ from seamless.orchestrator.sinks.sites import Site
 from seamless.orchestrator.store.records import CopyGroup
 from seamless.protocol.errors import BadMessage, Refused, SeamlessError
 from seamless.protocol.guest import CatchUp, Checkpoint, Draft
+from seamless.protocol.patience import STRETCH
 from seamless.protocol.state import Snapshot, SocketState, Update
 from seamless.service import faults
 from seamless.service.workers import Workers
@@ -63,7 +64,7 @@ class Copying:
                 with _refusal_outdates():
                     draft = self._checkpoint(Draft, _DRAFT_SECONDS)
                 restore(draft, _DRAFT_SECONDS)
-                restoring.await_draft(_DRAFT_SECONDS + _GRACE_SECONDS, proceed)
+                restoring.await_draft(_DRAFT_SECONDS * STRETCH, proceed)  # The sink itself sees a hang sooner.
                 faults.point("park.drafted")
             self._gate.hold(group.token, map(flow_of, group.sockets))
             deadline = time.monotonic() + allowed

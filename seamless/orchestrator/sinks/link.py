@@ -22,6 +22,8 @@ _PULSE_SECONDS = 1.0
 DEAD_SECONDS = 8.0
 _GREETING_SECONDS = 20
 _MOST_PAUSE_SECONDS = 5.0
+# Since 9.8 sshd gives an address a penalty of 5 s for each failed login, and shuts it out once it owes 15 s.
+_REFUSED_PAUSE_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class Link:
                 if failure != self.failure:
                     log.warning("the sink server %s: %s", self._server, failure)
                 self.failure = failure
+                if isinstance(error, Refused):
+                    pause = _REFUSED_PAUSE_SECONDS
             if connection := self._connection:
                 self._heard_at, self._connection, pause = connection.duplex.heard_at, None, 0.1
             self.tried.set()
