@@ -18,6 +18,7 @@ def check_host(config: Config, root: Path = Path("/")) -> list[Finding]:
         *kernel.check_features(root),
         kernel.check_swap(root, guests_bytes, needed=config.defaults.strategy == "swap"),
         kernel.check_memory_cgroup(root),
+        kernel.check_page_merging(root),
         kernel.check_run_dir(root, settings.run_dir),
         hypervisor,
         *services.check_docker(settings.docker_host, settings.sink_image),

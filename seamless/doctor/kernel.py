@@ -72,9 +72,17 @@ def check_swap(root: Path, guests_bytes: int, needed: bool) -> Finding:
     if swap_bytes < guests_bytes:
         return Finding("swap", "warning", f"{detail}: they may not all fit", fix)
     if (root / "proc/sys/vm/swappiness").read_text().strip() == "0":
-        detail = "vm.swappiness is 0, so a capped cgroup does not swap"
+        detail = "vm.swappiness is 0, so no VM goes into swap on cgroup v1, or before Linux 6.11"
         return Finding("swap", "warning", detail, "run `sysctl vm.swappiness=1`, and set it in /etc/sysctl.d")
     return Finding("swap", "ok", detail)
+
+
+def check_page_merging(root: Path) -> Finding:
+    switch = root / "sys/kernel/mm/ksm/run"
+    if not switch.exists() or switch.read_text().strip() != "1":
+        return Finding("page merging", "ok", "KSM is off")
+    detail = "KSM is on: a park frees less than it reports, and can swap out pages that running VMs share"
+    return Finding("page merging", "warning", detail, "give VMs that park <memoryBacking><nosharepages/>, or stop KSM")
 
 
 def check_memory_cgroup(root: Path) -> Finding:

@@ -34,7 +34,7 @@ def check_docker(host: str, image: str) -> list[Finding]:
                     Finding("sink image", "problem", f"Docker has no {image}", "run `seamless sink-image`"),
                 ]
     except (docker.errors.DockerException, OSError) as error:
-        fix = "install Docker and run `systemctl start docker`, or correct docker_host under [daemon]"
+        fix = "run `seamless setup`, or correct docker_host under [daemon]"
         return [Finding("Docker", "problem", f"{host} does not answer: {_first_cause(error)}", fix)]
     return [running, Finding("sink image", "ok", image)]
 

@@ -11,7 +11,7 @@ from seamless.linux.programs import ProgramFailed, run
 from seamless.protocol.inventory import Firewall
 
 _EVERY_PORT = ("tcp/1-65535", "udp/1-65535")
-_NAT_RULE = re.compile(r"\b(dnat|redirect|tproxy)\b", re.IGNORECASE)
+_NAT_RULE = re.compile(r'(-j |xt target "?)(DNAT|REDIRECT|TPROXY)(?![\w-])|(^|\s)(dnat|redirect|tproxy)(\s|$)')
 _PORTS = re.compile(r"\b(tcp|udp)\b.*?dports? (\{[\d, -]+\}|\d[\d,:-]*)(?! map| \.)")
 
 
@@ -19,7 +19,7 @@ def published_ports(rules: str) -> tuple[str, ...]:
     """From `nft list ruleset` or `iptables-save`. A NAT rule that names no plain ports stands for all of them."""
     found: list[str] = []
     for line in rules.splitlines():
-        rule = re.sub(r'comment "[^"]*"|^\s*(chain|table|#).*', "", line)
+        rule = re.sub(r'comment "[^"]*"|^\s*(chain|table|#).*|(jump|goto|ct status) \S+', "", line)
         if _NAT_RULE.search(rule):
             match = _PORTS.search(rule)
             if not match or "!" in rule[match.start() : match.end()]:

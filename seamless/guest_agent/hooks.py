@@ -66,4 +66,4 @@ def _hooks(root: Path, name: str) -> list[Path]:
 
 
 def _run(hook: Path, timeout: float) -> None:
-    run(hook, timeout=timeout, cwd="/", env=environment_for_children())
+    run(hook, timeout=timeout, patient=False, cwd="/", env=environment_for_children())

@@ -13,6 +13,10 @@ LIFETIME_SECONDS = 300
 _FILE = "run/seamless-agent/park-requested"
 
 
+def take_requests() -> None:
+    Path("/", _FILE).parent.mkdir(exist_ok=True)
+
+
 def request_park(root: Path = Path("/")) -> None:
     try:
         (root / _FILE).write_text(repr(time.monotonic()))

@@ -7,7 +7,7 @@ import threading
 import time
 from typing import Any, Callable
 
-from seamless.guest_agent import graft, groups, hooks, readiness, rehearsal, schedule, socket_table
+from seamless.guest_agent import clocksource, graft, groups, hooks, readiness, rehearsal, schedule, socket_table
 from seamless.guest_agent.checkpoint import Checkpointing
 from seamless.guest_agent.discovery import discover
 from seamless.guest_agent.emulation import fixed_addresses
@@ -71,10 +71,12 @@ class Requests:
         self._listening = frozenset(found.local.port for found in inventory.sockets if found.state == "listening")
         return inventory
 
-    def _before_park(self, _: guest.BeforePark) -> None:
+    def _before_park(self, request: guest.BeforePark) -> None:
         self._finished, self._lent = False, ""
         graft.finish()  # A snapshot that was taken during an earlier park brings its frozen originals back.
         hooks.before_park()
+        if request.tsc_runs_on:
+            clocksource.leave_tsc()
 
     def _begin(self, request: guest.Checkpoint) -> Checkpointing:
         self._end_checkpoint()
@@ -113,6 +115,7 @@ class Requests:
         relax()
         self._end_checkpoint()
         graft.finish()
+        clocksource.return_to_tsc()
         if not self._finished:  # The daemon repeats a request whose answer is late.
             self._finished = True
             hooks.after_wake()

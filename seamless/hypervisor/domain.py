@@ -10,7 +10,7 @@ from pathlib import Path
 import libvirt
 import libvirt_qemu
 
-from seamless.hypervisor.domain_xml import has_metadata, read_hardware
+from seamless.hypervisor.domain_xml import has_lock_manager, has_metadata, read_hardware
 from seamless.hypervisor.machine import Hardware, Listed
 from seamless.linux import procfs
 from seamless.protocol.errors import SeamlessError, UnknownVm
@@ -18,6 +18,7 @@ from seamless.protocol.errors import SeamlessError, UnknownVm
 log = logging.getLogger(__name__)
 METADATA_URI = "urn:seamless:1"
 _PID_FILES = Path("/run/libvirt/qemu")
+_QEMU_CONF = Path("/etc/libvirt/qemu.conf")
 _ACTIVE = {
     libvirt.VIR_DOMAIN_RUNNING: "running",
     libvirt.VIR_DOMAIN_BLOCKED: "running",
@@ -38,6 +39,11 @@ _MIGRATION = (
     | libvirt.VIR_MIGRATE_AUTO_CONVERGE
     | libvirt.VIR_MIGRATE_ABORT_ON_ERROR
 )
+
+
+def _takes_leases() -> bool:
+    """With virtlockd or sanlock, of which libvirt's API says nothing."""
+    return _QEMU_CONF.exists() and has_lock_manager(_QEMU_CONF.read_text(errors="replace"))
 
 
 class Libvirt:
@@ -132,7 +138,7 @@ class Domain:
 
     def hardware(self) -> Hardware:
         with self._domain("describe") as domain:
-            return read_hardware(domain.XMLDesc(), self._pid())
+            return read_hardware(domain.XMLDesc(), self._pid(), bool(domain.isPersistent()), _takes_leases())
 
     def _pid(self) -> int:
         with contextlib.suppress(OSError, ValueError):

@@ -1,5 +1,6 @@
 """Read a running domain's hardware from libvirt's XML."""
 
+import re
 from xml.etree import ElementTree
 
 from seamless.hypervisor.machine import Hardware
@@ -14,6 +15,20 @@ _PINNED_MEMORY = {
     "devices/hostdev[@type='mdev']": "a device is passed through to it, which pins its memory",
     "launchSecurity": "its memory is encrypted, and so pinned",
 }
+_UNSAVEABLE = {
+    "devices/hostdev[@type='pci']": "a device is passed through to it",
+    "devices/hostdev[@type='mdev']": "a device is passed through to it",
+    "devices/hostdev[@type='scsi']": "a device is passed through to it",
+    "devices/filesystem": "it shares a folder of the host's",
+    "devices/shmem": "it shares memory with other processes",
+    "devices/video/model/acceleration[@accel3d='yes']": "it has accelerated graphics",
+    "devices/disk/target[@bus='nvme']": "it has an emulated NVMe disk",
+    "launchSecurity": "its memory is encrypted",
+}
+_LEASES = (
+    "libvirt gives up the leases on its disks while it is paused, so another host could start it; "
+    "parking needs a host without `lock_manager` in qemu.conf"
+)
 
 
 def _attribute(element: ElementTree.Element, path: str, name: str) -> str:
@@ -25,7 +40,20 @@ def has_metadata(xml: str, namespace: str, element: str) -> bool:
     return ElementTree.fromstring(xml).find(f"metadata/{{{namespace}}}{element}") is not None
 
 
-def read_hardware(xml: str, pid: int) -> Hardware:
+def has_lock_manager(qemu_conf: str) -> bool:
+    return bool(re.search(r"""^\s*lock_manager\s*=\s*["'](?!nop["'])""", qemu_conf, re.MULTILINE))
+
+
+def _save_obstacle(domain: ElementTree.Element, is_persistent: bool) -> str:
+    if not is_persistent:
+        return "it is transient"
+    has_invariant_tsc = domain.find("cpu/feature[@name='invtsc'][@policy='require']") is not None
+    if has_invariant_tsc and not _attribute(domain, "clock/timer[@name='tsc']", "frequency"):
+        return "its CPU has `invtsc`, and its clock names no frequency"
+    return next((why for path, why in _UNSAVEABLE.items() if domain.find(path) is not None), "")
+
+
+def read_hardware(xml: str, pid: int, is_persistent: bool = True, holds_leases: bool = False) -> Hardware:
     domain = ElementTree.fromstring(xml)
     nics, network_obstacle = [], ""
     for interface in domain.iterfind("devices/interface"):
@@ -52,4 +80,7 @@ def read_hardware(xml: str, pid: int) -> Hardware:
         balloon_gives_way=_attribute(domain, "devices/memballoon", "autodeflate") == "on",
         network_obstacle=network_obstacle,
         memory_obstacle=next((why for path, why in _PINNED_MEMORY.items() if domain.find(path) is not None), ""),
+        tsc_runs_on=domain.get("type") == "kvm",
+        pause_obstacle=_LEASES if holds_leases else "",
+        save_obstacle=_save_obstacle(domain, is_persistent),
     )

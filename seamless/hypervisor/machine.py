@@ -21,6 +21,9 @@ class Hardware:
     network_obstacle: str = ""  # why its traffic cannot be diverted
     memory_obstacle: str = ""  # why its memory cannot leave RAM
     balloon_gives_way: bool = False  # The guest takes pages back from it before it would kill a process.
+    tsc_runs_on: bool = False  # through a pause
+    pause_obstacle: str = ""  # why a pause would put it at risk
+    save_obstacle: str = ""  # why it cannot be saved to disk
 
     def is_alive(self) -> bool:
         """Whether this very QEMU still exists."""

@@ -1,7 +1,9 @@
 """`seamless lab up`."""
 
+import contextlib
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -12,12 +14,13 @@ from seamless.config.settings import DaemonSettings
 from seamless.lab import fleet, guests, images, layout, network
 from seamless.lab.images import Report
 from seamless.lab.take_down import lab_cgroups, take_down
-from seamless.linux.programs import run
+from seamless.linux.programs import ProgramFailed, run
 from seamless.linux.waiting import wait_until
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.sink.image import SUITE, import_sink_image
 
 _QEMU_MIB = 512
+_PROBE_ATTEMPTS = 3
 _PROGRAMS = ("libvirtd", "qemu-system-x86_64", "qemu-img", "dockerd", "ovs-vswitchd", "ip", "ethtool", "ssh")
 _FLEET_PROGRAMS = ("sshd", "etcd", "qemu-nbd")
 
@@ -67,6 +70,8 @@ def bring_up(
             _await_service(host, "dockerd", host.run / "docker.sock")
             import_sink_image(host.docker_host, sink_archive, DaemonSettings.sink_image)
             _await_service(host, "libvirtd", host.run / "libvirt/libvirt-sock")
+            if vms:
+                _probe_qemu(host)
             _configure_daemon(host, fleet.configuration(host) if host_count > 1 else "")
         for vm in layout.VMS[:vms]:
             guests.start_guest(vm, image, memory_mib, bridge_kind, report, shared_disk=host_count > 1)
@@ -120,6 +125,17 @@ def add_swap(swap_mib: int) -> None:
             raise Refused(f"no room for {swap_mib} MiB of swap in {layout.STATE}: {error.strerror}") from error
     run("mkswap", layout.SWAP_FILE)
     run("swapon", layout.SWAP_FILE)
+
+
+def _probe_qemu(host: layout.Host) -> None:
+    """Now and then QEMU 7.2 hangs in `accept` when libvirt asks what it can do, and libvirt would wait for ever."""
+    for _ in range(_PROBE_ATTEMPTS):
+        with contextlib.suppress(ProgramFailed):
+            run("virsh", "--connect", host.libvirt_uri, "capabilities", timeout=20)
+            return
+        for probe in host.state.glob("private/var/lib/libvirt/qemu/qmp-*/qmp.pid"):
+            with contextlib.suppress(OSError, ValueError):
+                os.kill(int(probe.read_text()), signal.SIGKILL)
 
 
 def _configure_daemon(host: layout.Host, more: str) -> None:

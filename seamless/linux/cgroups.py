@@ -45,5 +45,16 @@ def charged_bytes(cgroup: Path) -> int:
     return int((current if current.exists() else cgroup / "memory.usage_in_bytes").read_text())
 
 
+def statistics(cgroup: Path) -> dict[str, int]:
+    return {name: int(value) for name, value in map(str.split, (cgroup / "memory.stat").read_text().splitlines())}
+
+
+def own_bytes(cgroup: Path) -> int:
+    """Its charge without the cache of files that it has not mapped, which the kernel would give to anybody in need."""
+    counts = statistics(cgroup)
+    names = ("file", "file_mapped") if "file" in counts else ("total_cache", "total_mapped_file")
+    return max(0, charged_bytes(cgroup) - max(0, counts[names[0]] - counts[names[1]]))
+
+
 def members(cgroup: Path) -> list[int]:
     return [int(pid) for pid in (cgroup / "cgroup.procs").read_text().split()]

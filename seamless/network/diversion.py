@@ -68,8 +68,8 @@ class Diversion(abc.ABC):
     def divert(self) -> None: ...
 
     @abc.abstractmethod
-    def outlive_tap(self) -> None:
-        """Keep receiving after the VM's tap is gone."""
+    def outlive_tap(self, proceed: Callable[[], None]) -> None:
+        """Keep receiving after the VM's tap is gone. While it waits it calls `proceed`, which may raise."""
 
     def follow(self, nic: Nic) -> None:
         """Divert the new tap of a VM that was restored from disk."""

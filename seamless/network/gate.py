@@ -22,6 +22,7 @@ _KEEPALIVE_BUDGET_BYTES = 16 << 10
 _IMPATIENT_SECONDS = 1.0
 _MOST_WITHHELD = 32
 STALLED = "a stall so long that the guest may have given it up"
+_DELAYED = "delayed"  # in the place of a token
 _REHEARSAL_MAC = bytes.fromhex("025ea31e5500")
 
 
@@ -48,7 +49,7 @@ class Gate:
         self._datagrams: deque[Held] = deque(maxlen=MOST_FRAMES)  # the last that went to copies
         self._withheld: deque[Held] = deque(maxlen=_MOST_WITHHELD)  # the last that the VM sent on held connections
         self._candidate_bytes: Counter[Flow] = Counter()
-        self._asleep = self._running_briefly = self._sink_dismissed = False
+        self._asleep = self._running_briefly = self._sink_dismissed = self._is_delaying = False
         self._watching = True
         self.copies_may_speak: Callable[[], bool] = lambda: True
         self.on_intake: Callable[[Packet], None] = lambda _: None  # of each payload that goes to a copy
@@ -111,6 +112,20 @@ class Gate:
         """Take one frame through the VM's NIC and one back, unseen by the network."""
         nic.to_vm(arp_probe(nic.mac, _REHEARSAL_MAC, address))
 
+    def delay_for_vm(self) -> None:
+        """Before a pause in which the VM counts as awake. vhost-net would lose a frame that came meanwhile."""
+        with self._lock:
+            self._is_delaying = True
+
+    def end_delay(self) -> None:
+        with self._lock:
+            self._end_delay()
+
+    def _end_delay(self) -> None:
+        self._is_delaying = False
+        for nic, packet in self._hold.take(_DELAYED):
+            nic.to_vm(packet.frame)
+
     def sleep(self) -> None:
         with self._lock:
             self._asleep, self._running_briefly = True, False
@@ -142,6 +157,7 @@ class Gate:
         """The VM runs. All but the copied sockets are its own again. Returns the ports that packets waited for."""
         with self._lock:
             self._asleep = self._watching = False
+            self._end_delay()
             released = self._hold.take(None)
             for nic, packet in released:
                 nic.to_vm(packet.frame)
@@ -166,7 +182,7 @@ class Gate:
         if token:
             self._admit_copied(token, held)
         elif not self._asleep:
-            nic.to_vm(packet.frame)
+            self._hold.add(_DELAYED, held) if self._is_delaying else nic.to_vm(packet.frame)
             self.conversations.repeats_acknowledgement(packet)
             if packet.kind is Kind.NEIGHBOUR and (self._in_sink or self.sink_seeks):
                 self._to_sink(held)

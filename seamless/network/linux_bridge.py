@@ -6,9 +6,10 @@ The cut is on the VM's side of the bridge port, so nwfilter, VLANs and isolation
 import contextlib
 import json
 import socket
+from collections.abc import Callable
 
 from seamless.linux.programs import ProgramFailed, run
-from seamless.network import taps
+from seamless.network import spanning_tree, taps
 from seamless.network.diversion import Diversion
 from seamless.protocol.errors import Refused
 from seamless.protocol.nic import Nic
@@ -39,6 +40,7 @@ def _exists(device: str) -> bool:
 
 class BridgeDiversion(Diversion):
     _injector: socket.socket | None = None
+    _stands_in = False  # The outer tap is the VM's port on the bridge.
 
     def check(self, tap_will_vanish: bool) -> None:
         try:
@@ -62,6 +64,7 @@ class BridgeDiversion(Diversion):
         ]
         run("tc", "-batch", "-", stdin="\n".join(way_out).encode())
         self._use_injector(injector)
+        self._stands_in = taps.has_master(self.outer_name)
         cut = [
             _redirect(tap, "ingress", _UNMARKED, "egress", self.inner_name),
             _redirect(tap, "egress", _EVERYTHING, "egress", self.outer_name),
@@ -74,18 +77,24 @@ class BridgeDiversion(Diversion):
             previous.close()
 
     def to_network(self, frame: bytes) -> None:
-        if injector := self._injector:
+        if not self._stands_in and (injector := self._injector):
             with contextlib.suppress(OSError):
                 injector.sendto(frame, (self.inner_name, 0))
         else:
             super().to_network(frame)
 
-    def outlive_tap(self) -> None:
+    def outlive_tap(self, proceed: Callable[[], None]) -> None:
         taps.set_master(self.outer_name, self.nic.bridge)
-        self._use_injector(None)
+        spanning_tree.await_forwarding(self.outer_name, proceed)
+        self._stands_in = True
 
     def follow(self, nic: Nic) -> None:
         super().follow(nic)
+        if not spanning_tree.is_mute(nic.tap):
+            self._stand_down()
+
+    def _stand_down(self) -> None:
+        self._stands_in = False
         taps.set_master(self.outer_name, None)
 
     def release(self) -> None:
@@ -93,6 +102,9 @@ class BridgeDiversion(Diversion):
         tap = self.nic.tap
         if not _exists(tap):
             return
+        if self._stands_in and self.has_tap():
+            spanning_tree.await_forwarding(tap)
+            self._stand_down()
         for hook in ("egress", "ingress"):
             # A tap's name is used again, so only a filter that leads to this diversion is ours.
             listing = run("tc", "filter", "show", "dev", tap, hook)

@@ -4,7 +4,7 @@ The outer tap is a port with the VM's VLANs and isolation, and the switch is tau
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ryu_apps import rules
@@ -78,7 +78,7 @@ class OpenVswitchDiversion(Diversion):
         if ports.inner_port:
             flow_cache.settle(self._run_dir, lambda: self._openflow.stir(self._bridge, ports))
 
-    def outlive_tap(self) -> None:
+    def outlive_tap(self, proceed: Callable[[], None]) -> None:
         with self._app() as app:  # The port's number may be given to another VM.
             ports = self._ports()
             # Without its flow, the counts of the VM's last frames would teach the switch the VM's own, muted port.

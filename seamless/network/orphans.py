@@ -19,7 +19,7 @@ def remove_all_but(outer_names: Collection[str], ovs_run_dir: Path) -> None:
             if bridge := _bridge_of(outer, ovs_run_dir):
                 diversion = OpenVswitchDiversion(Nic("00:00:00:00:00:00", inner, bridge, True), "", ovs_run_dir)
                 diversion.outer_name, diversion.inner_name = outer, inner
-                diversion.outlive_tap()
+                diversion.outlive_tap(lambda: None)
                 diversion.close()
             for name in (inner, outer):
                 taps.delete_link(name)

@@ -45,11 +45,15 @@ def _set(family: str, device: str, **settings: int) -> None:
 
 
 def open_gate_tap(name: str, like: str) -> int:
-    """A tap on which the host's own stack stays silent, with the MTU of the VM's."""
+    """A tap on which the host's own stack stays silent, with the MTU and the MAC address of the VM's.
+
+    A bridge takes the lowest address of its ports for its own, so another address could change it.
+    """
     with _opening(name) as tap, IPRoute() as netlink:
         _set("ipv6", name, disable_ipv6=1)
-        mtu = next((netlink.link("get", index=index)[0].get("mtu") for index in netlink.link_lookup(ifname=like)), None)
-        netlink.link("set", ifname=name, state="up", arp=False, **({"mtu": mtu} if mtu else {}))
+        models = [link for index in netlink.link_lookup(ifname=like) for link in netlink.link("get", index=index)]
+        alike = {key: link.get(key) for link in models for key in ("mtu", "address")}
+        netlink.link("set", ifname=name, state="up", arp=False, **alike)
     return tap
 
 
@@ -62,6 +66,11 @@ def delete_link(name: str) -> None:
 def set_master(name: str, bridge: str | None) -> None:
     with IPRoute() as netlink:
         netlink.link("set", ifname=name, master=socket.if_nametoindex(bridge) if bridge else 0)
+
+
+def has_master(name: str) -> bool:
+    with IPRoute() as netlink:
+        return any(netlink.link("get", index=index)[0].get("master") for index in netlink.link_lookup(ifname=name))
 
 
 def open_sink_tap(network: str, interface: Interface) -> int:

@@ -52,6 +52,8 @@ class Discover:
 class BeforePark:
     """Run the guest's hooks."""
 
+    tsc_runs_on: bool = False  # through a pause, so that the guest must keep time with another clock until the wake
+
 
 @dataclass(frozen=True)
 class GetMemory:

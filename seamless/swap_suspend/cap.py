@@ -16,6 +16,8 @@ _FRUITLESS_STEPS, _FRUITLESS_STEPS_FAR_OFF = 4, 9  # Reclaim can stall for a sec
 _FAR_OFF_BYTES = 36 * _MIB  # Page tables stay, and grow with the guest.
 _WRITEBACK_SECONDS = 0.05  # A page can be freed only once the disk has it.
 _V1_LIMIT, _V1_OOM = "memory.limit_in_bytes", "memory.oom_control"
+_ZSWAP_LIMIT, _SWAPPED = "memory.zswap.max", "memory.swap.current"
+_SWAPPINESS, _WITH_SWAP = Path("/proc/sys/vm/swappiness"), " swappiness=60"
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Cap:
         if not _is_own(cgroup, pid):
             raise Refused("it has no memory cgroup; add `memory` to cgroup_controllers in libvirt's qemu.conf")
         if (cgroup / "memory.high").exists():
-            return cls(str(cgroup), {"memory.high": (cgroup / "memory.high").read_text().strip()})
+            limits = {name: _setting(cgroup / name) for name in ("memory.high", _ZSWAP_LIMIT)}
+            return cls(str(cgroup), {name: value for name, value in limits.items() if value})
         oom_kill_disabled = (cgroup / _V1_OOM).read_text().split()[1]
         return cls(str(cgroup), {_V1_LIMIT: (cgroup / _V1_LIMIT).read_text().strip(), _V1_OOM: oom_kill_disabled})
 
@@ -42,12 +45,41 @@ class Cap:
         except OSError:  # The VM is on disk, or has ended.
             return 0
 
-    def swap_obstacle(self) -> str:
-        for name in ("memory.swap.max", "memory.swappiness"):
-            path = Path(self.cgroup, name)
-            if path.exists() and path.read_text().strip() == "0":
-                return f"its cgroup forbids swapping; raise {path}"
+    def own_bytes(self) -> int:
+        try:
+            return cgroups.own_bytes(Path(self.cgroup))
+        except OSError:
+            return 0
+
+    def nested_table_bytes(self) -> int:
+        """KVM's page tables for the guest."""
+        try:
+            return cgroups.statistics(Path(self.cgroup)).get("sec_pagetables", 0)
+        except OSError:
+            return 0
+
+    def swap_obstacle(self, needed_bytes: int) -> str:
+        cgroup = Path(self.cgroup)
+        if _setting(path := cgroup / "memory.swappiness") == "0":
+            return f"its cgroup forbids swapping; raise {path}"
+        for each in (cgroup, *cgroup.parents):
+            if _setting(path := each / "memory.zswap.writeback") == "0":
+                return f"its cgroup may swap only into the host's RAM; write 1 to {path}"
+            if (limit := _setting(path := each / "memory.swap.max")).isdigit():
+                # What the VM has in swap already is part of what it needs.
+                others_bytes = int(_setting(each / _SWAPPED)) - int(_setting(cgroup / _SWAPPED))
+                if (room_bytes := max(0, int(limit) - others_bytes)) < needed_bytes:
+                    return f"it may swap {room_bytes // _MIB} MiB, and needs {needed_bytes // _MIB}; raise {path}"
+        if _V1_LIMIT not in self.limits and _setting(_SWAPPINESS) == "0" and not self._takes_swappiness():
+            return "vm.swappiness is 0, so this kernel would not swap it; run `sysctl vm.swappiness=1`"
         return ""
+
+    def _takes_swappiness(self) -> bool:
+        """Since Linux 6.11."""
+        with contextlib.suppress(OSError):
+            Path(self.cgroup, "memory.reclaim").write_text(f"0{_WITH_SWAP}")
+            return True
+        return False
 
     def squeeze(self, target_bytes: int, proceed: Callable[[], None]) -> None:
         """In steps, between which `proceed` may raise and the cap is lifted. Stops when it no longer helps."""
@@ -69,11 +101,14 @@ class Cap:
 
     def _reclaim_to(self, size_bytes: int, charged_bytes: int) -> None:
         cgroup = Path(self.cgroup)
+        if _ZSWAP_LIMIT in self.limits:  # Its pool is RAM, and is charged to the VM.
+            (cgroup / _ZSWAP_LIMIT).write_text("0")
         if _V1_LIMIT in self.limits:
             (cgroup / _V1_OOM).write_text("1")  # At the limit QEMU waits for the lift instead of being killed.
             (cgroup / _V1_LIMIT).write_text(str(size_bytes))
         elif (cgroup / "memory.reclaim").exists():
-            (cgroup / "memory.reclaim").write_text(str(charged_bytes - size_bytes))
+            options = _WITH_SWAP if _setting(_SWAPPINESS) == "0" else ""
+            (cgroup / "memory.reclaim").write_text(f"{charged_bytes - size_bytes}{options}")
         else:  # Before Linux 5.19. Never memory.max, which kills when reclaim falls short.
             (cgroup / "memory.high").write_text(str(size_bytes))
 
@@ -81,6 +116,10 @@ class Cap:
         for name, value in self.limits.items():
             with contextlib.suppress(FileNotFoundError):
                 Path(self.cgroup, name).write_text(value)
+
+
+def _setting(path: Path) -> str:
+    return path.read_text().strip() if path.exists() else ""
 
 
 def _is_own(cgroup: Path, pid: int) -> bool:

@@ -50,7 +50,10 @@ class Namespace:
 
     def save(self):
         for nic in self.hardware().nics:
-            network.ovs_vsctl("del-port", nic.tap)
+            if nic.open_vswitch:
+                network.ovs_vsctl("del-port", nic.tap)
+            else:
+                run("ip", "link", "set", nic.tap, "nomaster")
         # Its kernel runs on. Once its ports are back it would acknowledge data, which a paused VM never does.
         self._nft("table inet deaf { chain inward { type filter hook input priority 0; meta l4proto tcp drop; }; }")
         self._deaf.touch()
@@ -61,7 +64,10 @@ class Namespace:
 
     def restore_paused(self):
         for nic in self.hardware().nics:
-            network.ovs_vsctl("--may-exist", "add-port", nic.bridge, nic.tap)
+            if nic.open_vswitch:
+                network.ovs_vsctl("--may-exist", "add-port", nic.bridge, nic.tap)
+            else:
+                run("ip", "link", "set", nic.tap, "master", nic.bridge)
         self._saved.unlink()
 
     def hardware(self):

@@ -109,3 +109,27 @@ def test_jumbo_frames_pass_while_parked(vm):
     vm.park()
     assert " 0% packet loss" in on_client("ping", "-c2", "-i0.2", "-Mdo", "-s8972", vm.name)
     vm.stays_parked()
+
+
+def test_a_bridge_with_stp_keeps_its_address_and_a_vm_on_disk_reachable(make_vm):
+    ip = "ip -o link show stp0 | grep -o 'ether [^ ]*'"
+    on_host("ip link add stp0 up type bridge stp_state 1 forward_delay 200; ip addr add 198.19.2.1/24 dev stp0")
+    try:
+        vm = make_vm("bridge", "stp0")
+        vm.run("ip addr flush eth0; ip addr add 198.19.2.2/24 dev eth0")
+        on_host(f"ip link set {vm.port} address fe:54:00:00:00:01")  # as libvirt's taps have
+        vm.start_gateway("store.py", "epoll")
+        eventually(lambda: "forwarding" in on_host(f"bridge link show dev {vm.port}"))
+        link, address = vm.connect(7000, "198.19.2.2", namespace=layout.HOST_NETNS), on_host(ip)
+        vm.park(strategy="disk")
+        assert "forwarding" in on_host("bridge link show | grep slo-")
+        assert (ask(link, "ping"), on_host(ip)) == ("pong", address)
+        on_host("ip link set dev stp0 type bridge forward_delay 600")
+        assert ask(vm.connect(7000, "198.19.2.2", namespace=layout.HOST_NETNS), "ping") == "pong"
+        assert "forwarding" not in on_host(f"bridge link show dev {vm.port}")
+        with vm.api.keep_awake(vm.name):
+            assert "forwarding" in on_host(f"bridge link show dev {vm.port}")
+            assert (ask(link, "ping"), on_host(ip)) == ("pong", address)
+        vm.opened.close()
+    finally:
+        on_host("ip link delete stp0")

@@ -113,18 +113,15 @@ class Agent(Part):
     def use(self, *_):
         pass
 
-    def greet(self):
+    def greet(self, _works):
         pass
 
-    def ask(self, request, _reply=None, _timeout_seconds=0):
+    def ask(self, request, _reply=None, _timeout_seconds=0, _works=None):
         waits = isinstance(request, guest.SetClock) and self.world.machine.now == "paused"
         self.world.expect(waits or self.world.machine.now == "running", f"{request} was sent to a VM that did not run")
         reply = self._answer(request)
         self.world.point(f"agent.{type(request).__name__}", NoAnswer)
         return reply
-
-    def tell(self, request, _timeout_seconds=0):
-        self.ask(request)
 
     def _answer(self, request):
         match request:
@@ -245,7 +242,7 @@ class Diversion(Part):
 
     confirm_release = release
 
-    def outlive_tap(self):
+    def outlive_tap(self, _proceed):
         pass
 
     def follow(self, _nic):

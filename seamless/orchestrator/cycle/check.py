@@ -28,8 +28,10 @@ def check(host: Host, vm: Vm, settings: VmSettings) -> ParkRecord:
     if job := machine.busy_with():
         raise Refused(f"{job} is under way; try again when it has ended")
     hardware = machine.hardware()
-    if hardware.network_obstacle:
-        raise Refused(hardware.network_obstacle)
+    if obstacle := hardware.network_obstacle or hardware.pause_obstacle:
+        raise Refused(obstacle)
+    if hardware.save_obstacle and strategy.ends_qemu:
+        raise Refused(f"it cannot be saved to disk, as {hardware.save_obstacle}; use --strategy swap")
     if hardware.memory_obstacle and strategy.frees_memory:
         raise Refused(f"{hardware.memory_obstacle}; only --strategy ram can park it, and that frees nothing")
     for diversion in host.diversions(hardware):
@@ -55,16 +57,16 @@ def check(host: Host, vm: Vm, settings: VmSettings) -> ParkRecord:
         copy_obstacle=choice.copy_obstacle,
         cap=cap,
         cpu_weight=CpuWeight.of(hardware.pid),
-        awake_bytes=cap.charged_bytes(),
+        awake_bytes=cap.own_bytes(),
         swapped_bytes=procfs.size_bytes(procfs.fields(f"/proc/{hardware.pid}/status")["VmSwap"]),
         boot_id=procfs.boot_id(),
     )
 
 
 def _check_swap(hardware: Hardware, cap: Cap, memory: Memory) -> None:
-    if obstacle := cap.swap_obstacle():
-        raise Refused(obstacle)
     needed = balloon.bytes_to_swap(hardware, memory) + _SWAP_MARGIN_BYTES
+    if obstacle := cap.swap_obstacle(needed):
+        raise Refused(obstacle)
     if (free := procfs.meminfo_bytes("SwapFree")) < needed:
         raise Refused(
             f"the host has {free // MIB} MiB of free swap, and the VM needs {needed // MIB} MiB; "

@@ -54,6 +54,7 @@ class Cycle:
         self.strategy = STRATEGIES.get(record.strategy, RAM)  # A later release's park is only ever woken.
         self.course = Course(vm.name, State.PARKED if record.state == State.PARKED else State.PARKING)
         self.triggers = Triggers()
+        self.guest.is_wanted = lambda: self.course.state is State.PARKING and self.triggers.first is not None
         self.log = ParkLog(host.journal, host.events, vm.name, record)
         self.traffic = Traffic(
             vm.name, host.diversions(record.hardware), record.plan, settings, self.triggers, vm.intake

@@ -10,9 +10,11 @@ from seamless.orchestrator.cycle.resume import resume
 from seamless.orchestrator.cycle.steps.pause import Pause
 from seamless.orchestrator.cycle.steps.rehearse import Rehearse
 from seamless.orchestrator.cycle.steps.save import Save
+from seamless.protocol.caller import NoAnswer
 from seamless.protocol.errors import SeamlessError
 from seamless.service import faults
 
+PHASES = ("turn", "resume", "clock", "first reply", "graft")
 _CLOCK_SECONDS = 3.0
 _STALE_SECONDS = 0.25
 _HEAD_START_SECONDS = 0.25
@@ -53,7 +55,8 @@ def wake(cycle: Cycle) -> Woken:
     if was_paused:
         with phase("resume", "resuming it"):
             resume(cycle)
-        with phase("clock", "setting its clock"), cycle.surviving("clock"):
+        with phase("clock", "setting its clock"), cycle.surviving("clock"), contextlib.suppress(NoAnswer):
+            # The client is not kept waiting for a slow agent. Its clock is then set after the wake.
             _finish_clock(cycle, early, is_stale=phases["resume"] > _STALE_SECONDS)
     ports = gate.open()
     copied_ports = {socket.local.port for group in groups for socket in group.sockets}

@@ -18,6 +18,8 @@ _DISCOVER_SECONDS = 45
 _BRIEF_SECONDS = 10
 _PROBES_PER_SECOND = 100
 _LEASE_SECONDS = messages.ABANDONED_SECONDS - 10
+# A client or another VM waits for these, or they are repeated, so their deadlines are more than a guard against a hang.
+_URGENT = (messages.Checkpoint, messages.CatchUp, messages.HandOver, messages.Graft, messages.SetClock, GetUsage)
 
 
 class AgentGuest(Guest):
@@ -25,17 +27,21 @@ class AgentGuest(Guest):
 
     def __init__(self, hardware: Hardware, link: AgentLink) -> None:
         self._link = link
-        self._clock_is_behind = False
+        self._clock_is_behind, self._rehearsal = False, ""
         super().__init__(hardware)
 
     def follow(self, hardware: Hardware) -> None:
         super().follow(hardware)
         self._link.use(hardware.agent_channel, hardware.pid)
 
+    def _ask(self, request: object, reply: type[T], timeout_seconds: float = 30) -> T:
+        is_urgent = type(request) in _URGENT and getattr(request, "token", None) != self._rehearsal
+        return self._link.ask(request, reply, timeout_seconds, lambda: not is_urgent and self.deserves_time())
+
     def _ask_in_park(self, request: object, reply: type[T], timeout_seconds: float = 30) -> T:
         """The agent counts its patience from each such request. Once that may have run out, nothing renews it."""
         asked_at = time.monotonic()
-        answer = self._link.ask(request, reply, timeout_seconds)
+        answer = self._ask(request, reply, timeout_seconds)
         if time.monotonic() < self.frozen_until:
             self.frozen_until = asked_at + _LEASE_SECONDS
         return answer
@@ -45,23 +51,23 @@ class AgentGuest(Guest):
             self.frozen_until = math.inf if is_paused else time.monotonic() + _LEASE_SECONDS
 
     def check(self) -> None:
-        self._link.greet()
+        self._link.greet(self.deserves_time)
 
     def inventory(self) -> Inventory:
-        vet(inventory := self._link.ask(messages.Discover(), Inventory, _DISCOVER_SECONDS))
+        vet(inventory := self._ask(messages.Discover(), Inventory, _DISCOVER_SECONDS))
         return inventory
 
     def usage(self, ignore: IgnoreRules) -> Usage:
-        return self._link.ask(GetUsage(ignore), Usage, _BRIEF_SECONDS)
+        return self._ask(GetUsage(ignore), Usage, _BRIEF_SECONDS)
 
     def schedule(self) -> Schedule:
-        return self._link.ask(GetSchedule(), Schedule)
+        return self._ask(GetSchedule(), Schedule)
 
     def memory(self) -> messages.Memory:
-        return self._link.ask(messages.GetMemory(), messages.Memory)
+        return self._ask(messages.GetMemory(), messages.Memory)
 
     def before_park(self) -> None:
-        self._link.tell(messages.BeforePark())
+        self._ask(messages.BeforePark(self.hardware.tsc_runs_on), messages.Done)
 
     def probe_peers(self, count: int) -> None:
         self._ask_in_park(messages.ProbePeers(), messages.Done, 30 + count / _PROBES_PER_SECOND)
@@ -71,16 +77,21 @@ class AgentGuest(Guest):
 
     def set_clock(self, timeout_seconds: float) -> None:
         self._clock_is_behind = True
-        self._link.tell(messages.SetClock(time.time_ns()), timeout_seconds)
+        self._ask(messages.SetClock(time.time_ns()), messages.Done, timeout_seconds)
         self._clock_is_behind = False
 
     def after_wake(self, parked_seconds: float) -> None:
         if self._clock_is_behind:  # The agent did not answer at the wake.
-            self.set_clock(_BRIEF_SECONDS)
-        self._link.tell(messages.Finish(parked_seconds), _BRIEF_SECONDS)
+            self._set_clock_late()
+        self._ask(messages.Finish(parked_seconds), messages.Done, _BRIEF_SECONDS)
+
+    def _set_clock_late(self) -> None:
+        """An agent that is slow to answer was slow to read the time, so it first gets to finish what it does."""
+        self._link.greet(self.deserves_time)
+        self.set_clock(_BRIEF_SECONDS)
 
     def warm_up(self) -> None:
-        self._link.tell(messages.WarmUp())
+        self._ask(messages.WarmUp(), messages.Done)
 
     def checkpoint(self, request: messages.Checkpoint, timeout_seconds: float) -> Snapshot:
         return self._ask_in_park(request, Snapshot, timeout_seconds)
@@ -89,15 +100,16 @@ class AgentGuest(Guest):
         return self._ask_in_park(request, Update, timeout_seconds)
 
     def read(self, source: str, offset: int, length: int, timeout_seconds: float) -> bytes:
-        return self._link.ask(messages.Read(source, offset, length), messages.Chunk, timeout_seconds).data
+        return self._ask(messages.Read(source, offset, length), messages.Chunk, timeout_seconds).data
 
     def hand_over(self, token: str, timeout_seconds: float) -> None:
         self._ask_in_park(messages.HandOver(token), messages.Done, timeout_seconds)
 
     def graft(self, token: str, delta: Delta, timeout_seconds: float) -> None:
-        self._link.tell(messages.Graft(token, delta), timeout_seconds)
+        self._ask(messages.Graft(token, delta), messages.Done, timeout_seconds)
 
     def prepare_rehearsal(self, token: str) -> Delta:
+        self._rehearsal = token
         return self._ask_in_park(messages.PrepareRehearsal(token), Delta)
 
     def rehearse_serving(self) -> None:

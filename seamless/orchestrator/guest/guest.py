@@ -3,8 +3,10 @@
 import abc
 import enum
 import math
+from collections.abc import Callable
 
 from seamless.hypervisor.machine import Hardware
+from seamless.linux import procfs
 from seamless.protocol.guest import CatchUp, Checkpoint, Confirmation, Memory
 from seamless.protocol.idle import IgnoreRules, Schedule, Usage
 from seamless.protocol.inventory import Inventory
@@ -29,6 +31,7 @@ class Guest(abc.ABC):
     def __init__(self, hardware: Hardware) -> None:
         self.was_reset = False
         self.frozen_until = math.inf  # on the monotonic clock. Until then it has surely not thawed its originals.
+        self.is_wanted: Callable[[], bool] = lambda: False  # Somebody waits for its park to turn round.
         self.follow(hardware)
 
     def follow(self, hardware: Hardware) -> None:
@@ -38,6 +41,10 @@ class Guest(abc.ABC):
     def is_there(self) -> bool:
         """Whether it is still the boot that was parked, with the originals of the copies."""
         return not self.was_reset and self.hardware.is_alive()
+
+    def deserves_time(self) -> bool:
+        """Whether a late answer may be mere slowness, and is worth waiting for."""
+        return not self.is_wanted() and procfs.is_at_work([self.hardware.pid])
 
     @abc.abstractmethod
     def inventory(self) -> Inventory:

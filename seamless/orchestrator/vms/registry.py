@@ -61,7 +61,7 @@ class Entry:
     def awake_bytes(self) -> int:
         with contextlib.suppress(SeamlessError, OSError):  # It has just stopped.
             if self.listed_state in ("running", "paused"):
-                return cgroups.charged_bytes(cgroups.memory_cgroup(self.hardware().pid))
+                return cgroups.own_bytes(cgroups.memory_cgroup(self.hardware().pid))
         return 0
 
 

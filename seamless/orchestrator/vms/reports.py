@@ -84,6 +84,9 @@ class Reports:
             cost = "it has no balloon that gives way when the guest needs memory, so its free memory is swapped too"
             cure = "give it <memballoon model='virtio' autodeflate='on'/> with `virsh edit`, and start it again"
             found.append(Finding(f"{name} balloon", "warning", cost, cure))
+        if obstacle := record.hardware.save_obstacle:
+            cost = f"it cannot be saved to disk, as {obstacle}, and so the host's shutdown needs room to wake it"
+            found.append(Finding(f"{name} saving", "warning", cost, "keep memory free for it, or do not park it"))
         for server, obstacle in self.sites.ranked(settings.sink_servers)[1].items():
             cause, _, cure = obstacle.partition("; ")
             found.append(Finding(f"{name} sink server {server}", "warning", f"it is passed over: {cause}", cure))

@@ -98,7 +98,9 @@ class WakeOrSave:
     def _save(self, name: str) -> bool:
         self._progress(Progress(name, "save", "Saving it to disk, as the VMs do not all fit in memory"))
         try:
-            (vm := self._registry.get(name).vm).machine.save()
+            if (vm := self._registry.get(name).vm).machine.hardware().save_obstacle:
+                return False  # It stays in memory, and others are saved in its place.
+            vm.machine.save()
         except SeamlessError as error:
             self._outcomes[name] = Unparked(name, "running", str(error))
             self._saving_works = False  # Most likely the disk is full, and each further try would cost memory.

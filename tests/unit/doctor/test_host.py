@@ -78,6 +78,7 @@ def complaints(root: Path, **changes: object) -> dict[str, str]:
         ({"proc/meminfo": "SwapTotal: 0 kB\n"}, {"swap": "problem"}),
         ({"proc/meminfo": "SwapTotal: 1024 kB\n"}, {"swap": "warning"}),
         ({"proc/sys/vm/swappiness": "0\n"}, {"swap": "warning"}),
+        ({"sys/kernel/mm/ksm/run": "1\n"}, {"page merging": "warning"}),
         ({"sys/fs/cgroup/cgroup.controllers": "cpu\n"}, {"memory cgroup": "problem"}),
         ({"sys/fs/cgroup/machine.slice/memory.swap.current": None}, {"memory cgroup": "warning"}),
         ({"proc/self/mounts": f"{MOUNTS}cgroup /m cgroup rw,memory 0 0\n"}, {"memory cgroup": "warning"}),

@@ -3,7 +3,7 @@
 import pytest
 
 from seamless.config.settings import MIB
-from seamless.hypervisor.domain_xml import read_hardware
+from seamless.hypervisor.domain_xml import has_lock_manager, read_hardware
 from seamless.protocol.nic import Nic
 
 
@@ -56,3 +56,34 @@ def test_one_nic_that_cannot_be_diverted_is_an_obstacle(kind, named):
 )
 def test_pinned_memory_is_an_obstacle(xml, named):
     assert named in hardware(**xml).memory_obstacle
+
+
+INVARIANT_TSC = "<cpu><feature policy='require' name='invtsc'/></cpu>"
+
+
+@pytest.mark.parametrize(
+    ("xml", "named"),
+    [
+        ({"devices": "<filesystem><driver type='virtiofs'/></filesystem>"}, "folder"),
+        ({"devices": "<hostdev type='pci'/>"}, "passed through"),
+        ({"top": INVARIANT_TSC}, "invtsc"),
+    ],
+)
+def test_what_cannot_be_saved_is_known_beforehand(xml, named):
+    assert named in hardware(**xml).save_obstacle
+    assert hardware(top=f"{INVARIANT_TSC}<clock><timer name='tsc' frequency='1'/></clock>").save_obstacle == ""
+    assert "transient" in read_hardware("<domain/>", 7, is_persistent=False).save_obstacle
+
+
+@pytest.mark.parametrize(
+    ("line", "has_one"),
+    [
+        ('lock_manager = "lockd"', True),
+        ("  lock_manager='sanlock' # ours\r", True),
+        ('#lock_manager = "lockd"', False),
+        ('lock_manager = "nop"', False),
+    ],
+)
+def test_a_lock_manager_rules_out_a_pause(line, has_one):
+    found = read_hardware("<domain/>", 7, holds_leases=has_lock_manager(f'user = "root"\n{line}\n'))
+    assert ("leases" in found.pause_obstacle) == has_one

@@ -229,3 +229,14 @@ def test_what_an_original_sent_before_its_freeze_goes_out_at_the_hand_over_and_n
     assert bench.network == []
     bench.gate.hand_over("ssh", {flow_of(SSH): frozen})
     assert bench.network == [known]
+
+
+@pytest.mark.parametrize("end", [Gate.end_delay, Gate.open])
+def test_frames_wait_out_the_rehearsals_pause(bench, end):
+    frames = [tcp(80, flags=SYN), tcp(5432, b"x")]
+    bench.gate.delay_for_vm()
+    bench.arrive(*frames)
+    assert (bench.vm, len(bench.activity)) == ([], 2)
+    end(bench.gate)
+    bench.arrive(frames[0])
+    assert bench.vm == [*frames, frames[0]]

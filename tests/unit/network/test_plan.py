@@ -84,6 +84,13 @@ def test_published_ports_wake_and_malformed_ones_are_skipped():
         ("-A PREROUTING -p tcp ! --dport 22 -j DNAT --to 10.0.0.2", ("tcp/1-65535", "udp/1-65535")),
         ("ip daddr 192.0.2.10 dnat to 10.0.0.2", ("tcp/1-65535", "udp/1-65535")),
         ('chain dnat {\ntcp dport 22 accept comment "no dnat"', ()),
+        ("-A PREROUTING -m addrtype --dst-type LOCAL -j NETAVARK-HOSTPORT-DNAT", ()),
+        (":CNI-HOSTPORT-DNAT - [0:0]\n-A FORWARD -m conntrack --ctstate DNAT -j ACCEPT", ()),
+        ("-A NETAVARK-DN-1D87 -p tcp -m tcp --dport 8080 -j DNAT --to-destination 10.88.0.2:80", ("tcp/8080",)),
+        ("fib daddr type local jump NETAVARK-HOSTPORT-DNAT\nct status dnat accept\njump dnat", ()),
+        ("tcp dport 8080 jump nv_2f25_dnat\ntcp dport 8080 dnat ip to 10.88.0.2:80", ("tcp/8080",)),
+        ('udp dport 53 counter packets 0 bytes 0 xt target "DNAT"', ("udp/53",)),
+        ("tcp dport 80 redirect", ("tcp/80",)),
     ],
 )
 def test_nat_rules_publish_ports(rule, ports):

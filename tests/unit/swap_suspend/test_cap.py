@@ -92,8 +92,41 @@ def test_the_root_cgroup_is_not_ours_to_squeeze(cgroup, monkeypatch):
         Cap.of(1234)
 
 
-@pytest.mark.parametrize("name", ["memory.swap.max", "memory.swappiness"])
-def test_a_cgroup_that_forbids_swapping_is_named(tmp_path, name):
-    assert Cap(str(tmp_path), {}).swap_obstacle() == ""
-    (tmp_path / name).write_text("0\n")
-    assert name in Cap(str(tmp_path), {}).swap_obstacle()
+@pytest.mark.parametrize(
+    ("name", "value", "is_obstacle"),
+    [
+        ("vm/memory.swap.max", 0, True),
+        ("vm/memory.swap.max", 100 * MIB, False),
+        ("vm/memory.swappiness", 0, True),
+        ("memory.swap.max", 299 * MIB, True),
+        ("memory.swap.max", 300 * MIB, False),
+        ("memory.swap.max", "max", False),
+        ("memory.zswap.writeback", 0, True),
+    ],
+)
+def test_a_cgroup_or_an_ancestor_that_forbids_swapping_is_named(tmp_path, name, value, is_obstacle):
+    (tmp_path / "vm").mkdir()
+    for file, text in {"memory.swap.current": 230 * MIB, "vm/memory.swap.current": 30 * MIB, name: value}.items():
+        (tmp_path / file).write_text(f"{text}\n")
+    obstacle = Cap(str(tmp_path / "vm"), {}).swap_obstacle(100 * MIB)
+    assert str(tmp_path / name) in obstacle if is_obstacle else not obstacle
+
+
+def test_without_swappiness_an_older_kernel_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(cap, "_SWAPPINESS", tmp_path / "swappiness")
+    (tmp_path / "swappiness").write_text("0\n")
+    assert Cap(str(tmp_path), {}).swap_obstacle(0) == ""
+    assert "vm.swappiness" in Cap(str(tmp_path / "refuses writes"), {}).swap_obstacle(0)
+
+
+@pytest.mark.parametrize(
+    ("charge", "counts"),
+    [
+        ("memory.current", "file {}\nfile_mapped {}\n"),
+        ("memory.usage_in_bytes", "total_cache {}\ntotal_mapped_file {}\n"),
+    ],
+)
+def test_the_disk_images_cache_is_not_the_vms_own(tmp_path, charge, counts):
+    (tmp_path / charge).write_text(str(900 * MIB))
+    (tmp_path / "memory.stat").write_text(counts.format(300 * MIB, 20 * MIB))
+    assert Cap(str(tmp_path), {}).own_bytes() == 620 * MIB

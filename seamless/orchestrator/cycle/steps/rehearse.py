@@ -31,10 +31,12 @@ class Rehearse(Step):
     def do(self) -> None:
         record, token = self.log.record, secrets.token_hex(8)
         delta = self.guest.prepare_rehearsal(token)
+        self.traffic.gate.delay_for_vm()
         self.machine.pause()
         if record.cap:
             record.cap.squeeze(FLOOR_BYTES, self.proceed)
         self.machine.resume()
+        self.traffic.gate.end_delay()
         for nic in self.traffic.nics:
             own = (address for each in record.interfaces if each.mac == nic.nic.mac for address in each.addresses)
             if address := next((each.partition("/")[0] for each in own if ":" not in each), None):

@@ -1,5 +1,6 @@
 """Write the paused VM to disk, which ends its QEMU. The wake itself restores it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from seamless.hypervisor.machine import Machine
@@ -13,8 +14,9 @@ class Save(Step):
     doing = "Saving the VM to disk"
     machine: Machine
     traffic: Traffic
+    proceed: Callable[[], None]
 
     def do(self) -> None:
         for nic in self.traffic.nics:
-            nic.outlive_tap()
+            nic.outlive_tap(self.proceed)
         self.machine.save()

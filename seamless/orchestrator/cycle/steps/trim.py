@@ -33,7 +33,8 @@ class Trim(Step):
         if (kept_bytes := cap.charged_bytes()) > max(BULK_TARGET_BYTES, record.awake_bytes // 2):
             raise SeamlessError(f"{kept_bytes // MIB} MiB of its memory would not go into swap; add swap to the host")
         # They cannot be swapped, and those of a large guest would leave no room for the pages that it wakes with.
-        most_bytes = self.settings.resident_target_bytes + max(0, _page_table_bytes(pid) - _COUNTED_PAGE_TABLE_BYTES)
+        table_bytes = _page_table_bytes(pid) + cap.nested_table_bytes()
+        most_bytes = self.settings.resident_target_bytes + max(0, table_bytes - _COUNTED_PAGE_TABLE_BYTES)
         self.working_set.keep(pid, touched, lambda: cap.charged_bytes() + MIB < most_bytes)
         return {"trimmed_bytes": cap.charged_bytes()}
 

@@ -122,7 +122,7 @@ def test_every_strategy_that_can_be_named_exists():
 
 @pytest.mark.parametrize(("strategy", "makes_room"), [("swap", True), ("disk", True), ("ram", False)])
 def test_room_is_made_only_for_a_vm_that_gave_its_memory_up(world, monkeypatch, strategy, makes_room):
-    monkeypatch.setattr(Cap, "charged_bytes", lambda _: 100 << 20)
+    monkeypatch.setattr(Cap, "own_bytes", lambda _: 100 << 20)
     world.park(strategy)
     world.available_bytes = 0
     world.lifecycle.wake("a test")
