@@ -1,9 +1,7 @@
 """SSH connections through paramiko that go by the user's `~/.ssh/config`, `known_hosts` and agent."""
 
 import getpass
-import glob
 import logging
-import re
 import shlex
 import socket
 import subprocess
@@ -15,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 import paramiko
 
 from seamless.protocol.errors import Refused, SeamlessError
+from seamless.ssh_config import Options, options_for
 from seamless.ssh_host_keys import KnownHosts
 
 __all__ = ["Identity", "connect"]
@@ -22,7 +21,6 @@ __all__ = ["Identity", "connect"]
 _TIMEOUT_SECONDS = 15
 _KEEPALIVE_SECONDS = 30
 _MAX_JUMPS = 8
-_MAX_INCLUDE_DEPTH = 8
 
 # Without a handler, Python prints the tracebacks that paramiko logs for errors that it also raises.
 logging.getLogger("paramiko").addHandler(logging.NullHandler())
@@ -39,15 +37,9 @@ class Identity:
 @dataclass(frozen=True)
 class _Destination:
     alias: str  # as the user wrote it
-    hostname: str
-    port: int
-    user: str
-    identity_files: tuple[str, ...]
-    proxy_command: str | None
-    proxy_jump: str | None
-    known_hosts: KnownHosts
+    options: Options
     ssh_command: str  # with which OpenSSH would log in
-    personal: bool = True  # whether the user's agent and default keys are tried too
+    personal: bool = True  # whether the user's agent is tried too
 
 
 class _Session(paramiko.SSHClient):
@@ -70,7 +62,7 @@ def connect(target: str, identity: Identity | None = None) -> paramiko.SSHClient
 def _connect(to: _Destination, through: str | None, jumps_left: int) -> _Session:
     session = _Session()
     try:
-        _log_in(session, to, through or to.proxy_jump, jumps_left)
+        _log_in(session, to, through or to.options.proxy_jump, jumps_left)
     except BaseException:
         session.close()
         raise
@@ -78,29 +70,30 @@ def _connect(to: _Destination, through: str | None, jumps_left: int) -> _Session
 
 
 def _log_in(session: _Session, to: _Destination, jumps: str | None, jumps_left: int) -> None:
-    session.set_missing_host_key_policy(to.known_hosts)
+    known_hosts = KnownHosts(to.options, to.ssh_command)
+    session.set_missing_host_key_policy(known_hosts)
     try:
         session.connect(
-            to.hostname,
-            to.port,
-            username=to.user,
-            key_filename=list(to.identity_files),  # type: ignore[arg-type]  # paramiko takes a list too
+            to.options.hostname,
+            to.options.port,
+            username=to.options.user,
+            key_filename=list(to.options.identity_files),  # type: ignore[arg-type]  # paramiko takes a list too
             sock=_open_route(session.route, to, jumps, jumps_left),
             timeout=_TIMEOUT_SECONDS,
             allow_agent=to.personal,
-            look_for_keys=to.personal,
-            transport_factory=to.known_hosts.transport,
+            look_for_keys=False,
+            transport_factory=known_hosts.transport,
         )
     except (paramiko.SSHException, OSError, EOFError, ValueError) as error:
         transport = session.get_transport()
-        if to.known_hosts.verified and transport is not None and not transport.is_authenticated():
+        if known_hosts.verified and transport is not None and not transport.is_authenticated():
             fix = (
                 "load yours with `ssh-add`, or name it as IdentityFile in ~/.ssh/config"
                 if to.personal
-                else f"add the public half of {to.identity_files[0]} to that account's authorized_keys"
+                else f"add the public half of {to.options.identity_files[0]} to that account's authorized_keys"
             )
             raise Refused(
-                f"{to.alias} accepted no SSH key for {to.user}; {fix}, and check with `{to.ssh_command}`"
+                f"{to.alias} accepted no SSH key for {to.options.user}; {fix}, and check with `{to.ssh_command}`"
             ) from error
         raise SeamlessError(
             f"cannot reach {to.alias} over SSH: {str(error) or 'it hung up'}; check that `{to.ssh_command}` works"
@@ -123,18 +116,20 @@ def _open_route(
         earlier, _, last = jumps.rpartition(",")
         jump = _connect(_resolve(last.strip()), earlier or None, jumps_left - 1)
         route.callback(jump.close)
-        return _transport(jump).open_channel("direct-tcpip", (to.hostname, to.port), ("", 0), timeout=_TIMEOUT_SECONDS)
-    if to.proxy_command:
+        return _transport(jump).open_channel(
+            "direct-tcpip", (to.options.hostname, to.options.port), ("", 0), timeout=_TIMEOUT_SECONDS
+        )
+    if to.options.proxy_command:
         # paramiko's own ProxyCommand uses no shell, unlike OpenSSH, and spins when the command has ended.
         ours, theirs = socket.socketpair()
         route.enter_context(ours)
         with theirs:
             end = theirs.fileno()
-            proxy = subprocess.Popen(f"exec {to.proxy_command}", shell=True, stdin=end, stdout=end)
+            proxy = subprocess.Popen(f"exec {to.options.proxy_command}", shell=True, stdin=end, stdout=end)
         route.callback(proxy.wait)
         route.callback(proxy.kill)
         return ours
-    return route.enter_context(socket.create_connection((to.hostname, to.port), _TIMEOUT_SECONDS))
+    return route.enter_context(socket.create_connection((to.options.hostname, to.options.port), _TIMEOUT_SECONDS))
 
 
 def _parse_target(target: str) -> tuple[str | None, str, int | None]:
@@ -151,63 +146,15 @@ def _parse_target(target: str) -> tuple[str | None, str, int | None]:
 
 def _resolve_as(identity: Identity, target: str) -> _Destination:
     user, hostname, port = _parse_target(target)
-    user, port = user or getpass.getuser(), port or 22
+    options = Options(hostname, port or 22, user or getpass.getuser(), (str(identity.key),), (identity.known_hosts,))
     if not identity.key.is_file():
         raise Refused(f"there is no SSH key {identity.key}; make one with `ssh-keygen -t ed25519 -f {identity.key}`")
-    ssh_command = f"ssh -i {identity.key} -o UserKnownHostsFile={identity.known_hosts} -p {port} {user}@{hostname}"
-    known_hosts = KnownHosts(hostname if port == 22 else f"[{hostname}]:{port}", [identity.known_hosts], ssh_command)
-    return _Destination(
-        hostname, hostname, port, user, (str(identity.key),), None, None, known_hosts, ssh_command, False
-    )
+    ssh_command = f"ssh -i {identity.key} -o UserKnownHostsFile={identity.known_hosts} -p {options.port}"
+    return _Destination(hostname, options, f"{ssh_command} {options.user}@{hostname}", personal=False)
 
 
 def _resolve(target: str) -> _Destination:
     user, alias, port = _parse_target(target)
-    path = Path.home() / ".ssh" / "config"
-    # The first value wins, so the target's own user and port also fill the %r and %p of the file.
-    given = (f"User {user}\n" if user else "") + (f"Port {port}\n" if port else "")
-    try:
-        options = paramiko.SSHConfig.from_text(given + _read_config(path)).lookup(alias)
-        port = int(options.get("port", 22))
-    except (paramiko.SSHException, OSError, ValueError) as error:
-        raise Refused(f"cannot read {path}: {error}; correct it") from error
-    user, hostname = options.get("user") or getpass.getuser(), options["hostname"]
-    # As in OpenSSH, whichever of the two comes first is used.
-    proxy = next((key for key in options if key in ("proxycommand", "proxyjump")), "")
-    route = {proxy: options[proxy]} if proxy and str(options[proxy]).lower() != "none" else {}
-    files = options.get("userknownhostsfile", "~/.ssh/known_hosts ~/.ssh/known_hosts2").split()
-    files += options.get("globalknownhostsfile", "/etc/ssh/ssh_known_hosts").split()
-    ssh_command = f"ssh {user}@{alias}" if port == 22 else f"ssh -p {port} {user}@{alias}"
-    return _Destination(
-        alias=alias,
-        hostname=hostname,
-        port=port,
-        user=user,
-        identity_files=tuple(name for name in options.get("identityfile", ()) if Path(name).is_file()),
-        proxy_command=route.get("proxycommand"),
-        proxy_jump=route.get("proxyjump"),
-        known_hosts=KnownHosts(
-            name=options.get("hostkeyalias") or (hostname if port == 22 else f"[{hostname}]:{port}"),
-            files=[Path(name).expanduser() for name in files],
-            ssh_command=ssh_command,
-        ),
-        ssh_command=ssh_command,
-    )
-
-
-def _read_config(path: Path, section: str = "Host *", depth: int = 0) -> str:
-    """The file with each `Include`, which paramiko would skip, replaced by the files that it names."""
-    if depth > _MAX_INCLUDE_DEPTH:
-        raise ValueError("its Include lines form a loop")
-    lines = []
-    for line in path.read_text(errors="replace").splitlines() if path.exists() else ():
-        keyword, *rest = re.split(r"[\s=]+", line.strip(), maxsplit=1)
-        if keyword.lower() in ("host", "match"):
-            section = line
-        if keyword.lower() != "include":
-            lines.append(line)
-            continue
-        for pattern in shlex.split("".join(rest)):
-            for name in sorted(glob.glob(str(Path.home() / ".ssh" / Path(pattern).expanduser()))):
-                lines += [_read_config(Path(name), section, depth + 1), section]
-    return "\n".join(lines)
+    options = options_for(alias, user, port)
+    ssh_command = "ssh" if options.port == 22 else f"ssh -p {options.port}"
+    return _Destination(alias, options, f"{ssh_command} {options.user}@{alias}")

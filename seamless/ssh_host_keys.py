@@ -6,7 +6,7 @@ paramiko's own reader gives up at an `@cert-authority` or `@revoked` line, and k
 import base64
 import hmac
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,12 +14,14 @@ from typing import Any
 import paramiko
 
 from seamless.protocol.errors import Refused
+from seamless.ssh_certificates import SUFFIX, certificate_problem
+from seamless.ssh_config import Options
 
 
 @dataclass(frozen=True)
 class _Entry:
     file: Path
-    revoked: bool
+    marker: str  # empty, `@revoked` or `@cert-authority`
     key_type: str
     key_base64: str
 
@@ -27,30 +29,45 @@ class _Entry:
 class KnownHosts(paramiko.MissingHostKeyPolicy):
     """The policy of a client that has loaded no keys itself, and so asks here about every server."""
 
-    def __init__(self, name: str, files: Sequence[Path], ssh_command: str) -> None:
+    def __init__(self, options: Options, ssh_command: str) -> None:
         self.verified = False
-        self._name = name.lower()
+        self._hostname = (options.host_key_alias or options.hostname).lower()
+        is_plain = options.host_key_alias or options.port == 22
+        self._name = self._hostname if is_plain else f"[{self._hostname}]:{options.port}"
         self._ssh_command = ssh_command
-        self._entries = [entry for file in files for entry in _entries(file, self._name)]
+        self._entries = [entry for file in options.known_hosts for entry in _entries(file, self._name)]
+        # As in OpenSSH, an authority for a host is one for all its ports.
+        self._entries += (
+            each for file in options.known_hosts for each in _entries(file, self._hostname) if each.marker
+        )
+        revoked = {entry.key_base64 for entry in self._entries if entry.marker == "@revoked"}
+        self._authorities = {entry.key_base64 for entry in self._entries if entry.marker == "@cert-authority"} - revoked
 
     def transport(self, route: Any, /, **options: Any) -> paramiko.Transport:
         """A transport that asks first for the types of key that are on record."""
         transport = paramiko.Transport(route, **options)
-        known = {entry.key_type for entry in self._entries if not entry.revoked}
+        known = {entry.key_type for entry in self._entries if not entry.marker}
         if "ssh-rsa" in known:
             known |= {"rsa-sha2-512", "rsa-sha2-256"}
         security = transport.get_security_options()
-        security.key_types = sorted(security.key_types, key=lambda key_type: key_type not in known)
+        plain = sorted(security.key_types, key=lambda key_type: key_type not in known)
+        certified = [key_type + SUFFIX for key_type in plain if self._authorities]
+        security.key_types = [*(each for each in plain if each in known), *certified, *plain]
         return transport
 
     def missing_host_key(self, client: paramiko.SSHClient, hostname: str, key: paramiko.PKey) -> None:
         same = [entry for entry in self._entries if entry.key_base64 == key.get_base64()]
-        if revoked := next((entry for entry in same if entry.revoked), None):
+        if revoked := next((entry for entry in same if entry.marker == "@revoked"), None):
             raise Refused(f"the host key of {self._name} is revoked in {revoked.file}; ask the host's operator")
-        if same:
+        if any(not entry.marker for entry in same):
             self.verified = True
             return
-        if other := next((entry for entry in self._entries if not entry.revoked), None):
+        if key.public_blob and self._authorities:
+            if problem := certificate_problem(key.public_blob.key_blob, self._authorities, self._hostname):
+                raise Refused(f"the host certificate of {self._name} is refused: {problem}; ask the host's operator")
+            self.verified = True
+            return
+        if other := next((entry for entry in self._entries if not entry.marker), None):
             raise Refused(
                 f"the host key of {self._name} has changed to {key.fingerprint}, so this may be another machine; if "
                 f"its operator confirms the key, run `ssh-keygen -f {other.file} -R '{self._name}'` and then "
@@ -68,9 +85,9 @@ def _entries(file: Path, name: str) -> Iterator[_Entry]:
     except OSError:
         return
     for words in map(str.split, lines):
-        marker = words.pop(0) if words and words[0].startswith(("@", "#")) else None
-        if marker in (None, "@revoked") and len(words) >= 3 and _matches(words[0], name):
-            yield _Entry(file, marker == "@revoked", words[1], words[2])
+        marker = words.pop(0) if words and words[0].startswith(("@", "#")) else ""
+        if marker in ("", "@revoked", "@cert-authority") and len(words) >= 3 and _matches(words[0], name):
+            yield _Entry(file, marker, words[1], words[2])
 
 
 def _matches(hosts: str, name: str) -> bool:

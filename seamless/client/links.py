@@ -3,7 +3,7 @@
 import os
 import socket
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Protocol
 
 from seamless.protocol.api import DEFAULT_SOCKET
@@ -62,20 +62,23 @@ class LocalLink:
 
 
 class SshLink:
-    """One SSH connection, made at the first call and again if it drops, with one channel for each call."""
+    """An SSH connection, made at the first call and again if it drops, with one channel for each call.
+
+    sshd allows ten channels by default, so further calls at the same time get a further connection.
+    """
 
     def __init__(self, target: str, identity: "Identity | None" = None, silence_seconds: float | None = None) -> None:
         self._target = target
         self._identity = identity
         self._silence_seconds = silence_seconds  # after which a call counts as broken
         self._lock = threading.Lock()
-        self._session: paramiko.SSHClient | None = None
+        self._sessions: list[paramiko.SSHClient] = []
 
     def open(self) -> "paramiko.Channel":
         import paramiko
 
         try:
-            channel = self._transport().open_session(timeout=_TIMEOUT_SECONDS)
+            channel = self._open_channel()
             channel.settimeout(self._silence_seconds)
             channel.exec_command(_PROXY_COMMAND)
         except (paramiko.SSHException, OSError, EOFError) as error:
@@ -101,22 +104,30 @@ class SshLink:
 
     def close(self) -> None:
         with self._lock:
-            if self._session is not None:
-                self._session.close()
-                self._session = None
+            while self._sessions:
+                self._sessions.pop().close()
 
-    def _transport(self) -> "paramiko.Transport":
+    def _open_channel(self) -> "paramiko.Channel":
+        import paramiko
+
         from seamless.ssh import connect
 
-        with self._lock:
-            transport = self._session.get_transport() if self._session else None
-            if transport is None or not transport.is_active():
-                if self._session is not None:
-                    self._session.close()
+        with self._lock:  # Also because paramiko gives a refusal's reason to whichever thread asks first.
+            for session in list(self._sessions):
+                if (transport := session.get_transport()) and transport.is_active():
+                    with suppress(paramiko.ChannelException):
+                        return transport.open_session(timeout=_TIMEOUT_SECONDS)
+                else:
+                    self._sessions.remove(session)
+                    session.close()
+            with ExitStack() as unless_kept:
                 try:
-                    self._session = connect(self._target, self._identity)
+                    session = unless_kept.enter_context(connect(self._target, self._identity))
                 except SeamlessError as error:
                     raise Unreachable(str(error)) from error
-                transport = self._session.get_transport()
-            assert transport is not None
-            return transport
+                if not (transport := session.get_transport()):
+                    raise EOFError("it hung up")
+                channel = transport.open_session(timeout=_TIMEOUT_SECONDS)
+                self._sessions.append(session)
+                unless_kept.pop_all()
+                return channel

@@ -1,17 +1,19 @@
 """The client over SSH, against a paramiko server on loopback that runs the real `seamless api-proxy`."""
 
+import base64
 import os
 import socket
 import subprocess
 import sys
 import sysconfig
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
 
 import paramiko
 import pytest
 
 from seamless.client import Client, Refused, Unreachable
+from seamless.linux.programs import run
 from seamless.ssh import Identity, connect
 from tests.unit.fake_service import PATIENCE_SECONDS, FakeService, serving
 
@@ -28,6 +30,19 @@ def relay(read, write, finish):
         finish()
 
 
+class Certified:
+    """A host key that shows its certificate, which paramiko's server cannot."""
+
+    def __init__(self, key, blob):
+        self.blob, self._key = blob, key
+
+    def asbytes(self):
+        return self.blob
+
+    def sign_ssh_data(self, data, _algorithm):
+        return self._key.sign_ssh_data(data)
+
+
 class Server(paramiko.ServerInterface):
     def __init__(self, user_key, api_socket):
         self.user_key = user_key
@@ -38,6 +53,7 @@ class Server(paramiko.ServerInterface):
         self.name = f"[127.0.0.1]:{self.port}"
         self.url = f"ssh://alice@127.0.0.1:{self.port}"
         self.logins = []
+        self.most_channels = self.certified = None
         self.is_jump_host = False
         background(self._accept)
 
@@ -50,6 +66,8 @@ class Server(paramiko.ServerInterface):
         transport = paramiko.Transport(route)
         for key in self.host_keys:
             transport.add_server_key(key)
+        if self.certified:
+            transport.server_key_dict["ssh-ed25519-cert-v01@openssh.com"] = self.certified
         transport.start_server(threading.Event(), self)
         if self.is_jump_host:
             self.is_jump_host = False
@@ -68,7 +86,8 @@ class Server(paramiko.ServerInterface):
         return paramiko.AUTH_SUCCESSFUL
 
     def check_channel_request(self, kind, chanid):
-        return paramiko.OPEN_SUCCEEDED
+        is_full = self.most_channels is not None and chanid >= self.most_channels
+        return paramiko.OPEN_FAILED_CONNECT_FAILED if is_full else paramiko.OPEN_SUCCEEDED
 
     def check_channel_direct_tcpip_request(self, chanid, origin, destination):
         self.forwarded_to = destination
@@ -195,6 +214,64 @@ def test_the_config_may_include_other_files(server, ssh_dir):
     (ssh_dir / "id_ecdsa").rename(ssh_dir / "work")
     connect("127.0.0.1").close()
     assert server.logins == ["bob"]
+
+
+def test_the_config_is_read_as_openssh_reads_it(server, ssh_dir):
+    (ssh_dir / "id_ecdsa").rename(ssh_dir / "bob's key")
+    (ssh_dir / "config").write_text(
+        f"Host rack1 # in the cellar\r\n  HostName 127.0.0.1 # its address\r\n  Port={server.port}\r\n"
+        'Match host 127.0.0.1 !user eve\r\n  User bob\r\n  IdentityFile "%d/.ssh/%r\'s key"\r\n'
+        "Match exec false\r\n  HostKeyAlias other\r\n"
+    )
+    connect("rack1").close()
+    assert server.logins == ["bob"]
+    (ssh_dir / "config").write_text("Prot 22\n")
+    with pytest.raises(Refused, match=r"line 1: Bad configuration option: prot"):
+        connect("rack1")
+
+
+def test_a_client_without_openssh_uses_the_default_keys(server, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    connect(server.url).close()
+    assert server.logins == ["alice"]
+
+
+@pytest.mark.parametrize(
+    ("signing", "records", "complaint"),
+    [
+        ("-h -n 127.0.0.1", "@cert-authority 127.* {ca}", None),
+        ("-h -n other", "@cert-authority * {ca}", "does not name 127.0.0.1"),
+        ("-h -n 127.0.0.1 -V -2d:-1d", "@cert-authority * {ca}", "expired"),
+        ("-n 127.0.0.1", "@cert-authority * {ca}", "not a plain host certificate"),
+        ("-h -n 127.0.0.1", "@cert-authority * {host}", "no @cert-authority"),
+        ("-h -n 127.0.0.1", "@cert-authority other {ca}", "not in known_hosts"),
+        ("-h -n 127.0.0.1", "@cert-authority * {ca}@revoked * {ca}", "not in known_hosts"),
+        ("-h -n 127.0.0.1", "@cert-authority * {ca}@revoked * {host}", "revoked"),
+        ("-h -n 127.0.0.2", "@cert-authority * {ca}", "signature is false"),
+    ],
+)
+def test_a_host_certificate_counts_if_an_authority_vouches_for_this_host_now(
+    server, ssh_dir, signing, records, complaint
+):
+    for name, kind in (("ca", "rsa -b 2048"), ("host", "ed25519")):
+        run("ssh-keygen", "-qN", "", "-f", ssh_dir / name, "-t", *kind.split())
+    run("ssh-keygen", "-qs", ssh_dir / "ca", "-I", "rack1", *signing.split(), ssh_dir / "host.pub")
+    server.host_keys = [key := paramiko.Ed25519Key(filename=str(ssh_dir / "host"))]
+    server.certified = Certified(key, base64.b64decode((ssh_dir / "host-cert.pub").read_text().split()[1]))
+    server.certified.blob = server.certified.blob.replace(b"127.0.0.2", b"127.0.0.1")
+    keys = {name: (ssh_dir / f"{name}.pub").read_text() for name in ("ca", "host")}
+    (ssh_dir / "known_hosts").write_text(records.format(**keys))
+    with pytest.raises(Refused, match=complaint) if complaint else nullcontext():
+        connect(server.url).close()
+    assert server.logins == ([] if complaint else ["alice"])
+
+
+def test_calls_beyond_the_servers_limit_of_channels_get_another_login(server):
+    server.most_channels = 2
+    with Client(host=server.url) as client, ExitStack() as held:
+        for _ in range(3):
+            held.enter_context(client.keep_awake("vm1"))
+    assert server.logins == ["alice", "alice"]
 
 
 def test_proxy_jump(server, ssh_dir):
