@@ -19,7 +19,7 @@ groups:
         annotations:
           summary: "{{ $labels.vm }} did not come back from its park; see `seamless why {{ $labels.vm }}`"
 
-      # A counter appears with its first failure, which increase() alone would miss.
+      # increase() alone would miss a failure that comes before the VM's first scrape.
       - alert: SeamlessOperationFailed
         expr: >-
           increase(seamless_failures_total[15m]) > 0

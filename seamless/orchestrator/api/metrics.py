@@ -1,7 +1,7 @@
 """Prometheus metrics. docs/metrics.md lists them."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from wsgiref.simple_server import WSGIServer
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, start_http_server
@@ -10,12 +10,15 @@ from prometheus_client.registry import Collector
 
 from seamless.orchestrator.api.metrics_access import may_read
 from seamless.orchestrator.api.operations import Operations
+from seamless.orchestrator.cycle.strategies import STEPS
+from seamless.orchestrator.cycle.wake import PHASES
 from seamless.protocol.api import VmStatus, WakeReport
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.text import printable
 
 log = logging.getLogger(__name__)
 
+_WAKE_KINDS = ("request", "traffic", "copy", "timer", "upkeep", "failure", "outside")
 _PARK_BUCKETS = (0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 _WAKE_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 2.5, 5, 10, 30)
 
@@ -25,7 +28,7 @@ class Metrics:
 
     def __init__(self, service: Operations) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_VmGauges(service))
+        self.registry.register(_VmGauges(service, self._begin_counting))  # first, so that its scrape has the counters
         self._server: WSGIServer | None = None
         self._park = self._histogram("park_seconds", "Length of a park.", _PARK_BUCKETS)
         self._park_phase = self._histogram("park_phase_seconds", "Length of a park's step.", _PARK_BUCKETS, "phase")
@@ -35,6 +38,18 @@ class Metrics:
         self._freed = self._counter("freed_bytes_total", "Memory that parks gave back to the host.", "vm")
         self._wakes = self._counter("wakes_total", "Completed wakes, by the kind of their cause.", "vm", "kind")
         self._failures = self._counter("failures_total", "Operations that failed.", "vm", "operation")
+        for histogram, phases in ((self._park_phase, STEPS), (self._wake_phase, PHASES)):
+            for phase in phases:
+                histogram.labels(phase)
+
+    def _begin_counting(self, vm: str) -> None:
+        """`increase()` would miss the first event of a counter that had never been 0."""
+        self._parks.labels(vm)
+        self._freed.labels(vm)
+        for kind in _WAKE_KINDS:
+            self._wakes.labels(vm, kind)
+        for operation in ("park", "wake"):
+            self._failures.labels(vm, operation)
 
     def observe_park(self, vm: str, phases: Mapping[str, float], freed_bytes: int) -> None:
         """The phases follow one another, so their sum is the park's length."""
@@ -83,11 +98,13 @@ class Metrics:
 
 
 class _VmGauges(Collector):
-    def __init__(self, service: Operations) -> None:
-        self._service = service
+    def __init__(self, service: Operations, on_vm: Callable[[str], None]) -> None:
+        self._service, self._on_vm = service, on_vm
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         statuses = list(self._statuses())
+        for vm in statuses:
+            self._on_vm(printable(vm.name))
         for name, meaning, values in (
             ("parked", "1 while the VM is parked.", [vm.state == "parked" for vm in statuses]),
             ("failed", "1 while the VM has not come back from a park.", [vm.state == "failed" for vm in statuses]),

@@ -7,7 +7,8 @@ from typing import Any
 
 from seamless.linux.socket_rows import socket_rows
 
-READERS = ("root", "prometheus", "alloy", "grafana-agent", "telegraf", "vmagent")
+# Prometheus is `nobody` in its container image, and in some packages.
+READERS = ("root", "prometheus", "alloy", "grafana-agent", "telegraf", "vmagent", "nobody")
 
 
 def may_read(_request: object, client: Any) -> bool:

@@ -47,6 +47,19 @@ def test_observations_are_counted(metrics):
     assert value("seamless_failures_total", {"vm": "vm2", "operation": "park"}) == 1
 
 
+def test_the_first_scrape_has_each_counter_at_zero(service):
+    samples = [sample for family in Metrics(service).registry.collect() for sample in family.samples]
+    zeroes = {(sample.name, *sample.labels.values()) for sample in samples if sample.value == 0}
+    assert {
+        ("seamless_parks_total", "vm1"),
+        ("seamless_freed_bytes_total", "vm1"),
+        ("seamless_wakes_total", "vm1", "traffic"),
+        ("seamless_failures_total", "vm1", "wake"),
+        ("seamless_park_phase_seconds_count", "copy"),
+        ("seamless_wake_phase_seconds_count", "graft"),
+    } <= zeroes
+
+
 def test_gauges_follow_the_service_and_skip_a_vanished_vm(metrics, service):
     value = metrics.registry.get_sample_value
     assert value("seamless_vm_parked", {"vm": "vm1"}) == 0

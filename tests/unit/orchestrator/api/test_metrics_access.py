@@ -1,6 +1,7 @@
 """Who may read the metrics, judged from the kernel's table of sockets."""
 
 import os
+import pwd
 import socket
 
 import pytest
@@ -35,6 +36,10 @@ def test_a_local_caller_that_has_closed_its_socket_is_refused(client):
     caller = client.getsockname()
     client.close()
     assert not may_read(None, caller)
+
+
+def test_prometheus_may_be_nobody_but_no_other_user():
+    assert [metrics_access._is_reader(pwd.getpwnam(name).pw_uid) for name in ("nobody", "daemon")] == [True, False]
 
 
 def test_a_caller_on_another_machine_is_admitted():
