@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -10,7 +11,7 @@ import typer
 from seamless.cli.context import Json, Vm, client
 from seamless.cli.on_host import ConfigOption, host_config, refuse_remote
 from seamless.cli.output import note, print_json, say
-from seamless.client import UnknownVm, Unreachable
+from seamless.client import Refused, UnknownVm, Unreachable
 
 app = typer.Typer(help="Install or remove the guest agent.", no_args_is_help=True)
 
@@ -61,11 +62,37 @@ def uninstall(
 
 
 @app.command("cloud-init")
-def cloud_init() -> None:
-    """Print cloud-init user data that installs the agent in a new VM."""
-    from seamless.install.guest_setup import cloud_init_user_data
+def cloud_init(
+    key: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A key that may log in. By default ~/.ssh/id_*.pub."),
+    ] = None,
+    url: Annotated[
+        str | None, typer.Option("--url", metavar="URL", help="Where the guest finds the output of `agent file`.")
+    ] = None,
+) -> None:
+    """Print cloud-init user data that installs the agent in a new VM, and lets you log in."""
+    from seamless.install.guest_setup import cloud_init_user_data, read_public_keys
 
-    typer.echo(cloud_init_user_data(), nl=False)
+    if url is not None and not (url := url.strip()).lower().startswith(("http://", "https://")):
+        raise typer.BadParameter("it must begin with http:// or https://", param_hint="--url")
+    own_keys = (path for path in sorted(Path.home().glob(".ssh/id_*.pub")) if not path.stem.endswith("-cert"))
+    if not (keys := read_public_keys(key or own_keys)):
+        note("warning: this gives the VM no login, as there is no ~/.ssh/id_*.pub; name a key with --key")
+    typer.echo(user_data := cloud_init_user_data(keys, url), nl=False)
+    if not url:
+        note(f"This is {len(user_data) // 1000} KB. If your platform takes less, use --url.")
+
+
+@app.command()
+def file(path: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
+    """Write the agent to a file, for a web server or an image."""
+    from seamless.install.agent_bundle import build_agent
+
+    try:
+        path.write_bytes(build_agent())
+    except OSError as error:
+        raise Refused(f"cannot write {path}: {error.strerror}") from None
 
 
 @contextmanager

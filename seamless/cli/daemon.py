@@ -1,11 +1,12 @@
 """`seamless daemon` and `seamless sink-image`, which run on the host itself."""
 
-import tempfile
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
 from seamless.cli.on_host import ConfigOption
+from seamless.cli.output import note, say
 
 
 def daemon(config: ConfigOption = None) -> None:
@@ -16,14 +17,16 @@ def daemon(config: ConfigOption = None) -> None:
     serve(config, Libvirt)
 
 
-def sink_image(config: ConfigOption = None) -> None:
-    """Build the sink's image from Debian's packages, and give it to Docker."""
+def sink_image(
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[FILE]", help="By default the package's, or one built from Debian's.")
+    ] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Give the sink's image to Docker."""
     from seamless.config.file import load_config
-    from seamless.sink.image import build_sink_archive, import_sink_image
+    from seamless.sink.image import provide_sink_image
 
     settings = load_config(config).daemon
-    typer.echo("Building the sink's image, which takes about a minute", err=True)
-    with tempfile.TemporaryDirectory() as folder:
-        build_sink_archive(archive := Path(folder, "sink.tar"))
-        import_sink_image(settings.docker_host, archive, settings.sink_image)
-    typer.echo(f"Docker has the image {settings.sink_image}")
+    provide_sink_image(settings.docker_host, settings.sink_image, file, note)
+    say(f"Docker has the image {settings.sink_image}")

@@ -20,6 +20,7 @@ from seamless.cli import (
     lab,
     parking,
     policy,
+    setup,
     sink_server,
     watching,
 )
@@ -54,6 +55,7 @@ app.command()(watching.top)
 app.command()(parking.keep_awake)
 app.command()(policy.reload)
 app.command()(fleet.drain)
+app.command()(setup.setup)
 app.command()(daemon.daemon)
 app.command()(daemon.sink_image)
 app.command()(sink_server.sink_server)

@@ -19,6 +19,7 @@ umask 022
 service=seamless-agent.service
 agent=$root{AGENT_PATH}
 link=$root/usr/local/bin/seamless-agent
+cron_link=$root/usr/bin/seamless-agent
 unit=$root/etc/systemd/system/$service
 enabled=$root/etc/systemd/system/multi-user.target.wants/$service
 state=$root/run/seamless-agent
@@ -64,6 +65,8 @@ if ! same_unit; then
 fi
 # Only root has sbin in its PATH, and `inhibit` is for every user.
 [ -e "$link" ] || { mkdir -p "${link%/*}" && ln -sf ../sbin/seamless-agent "$link"; }
+# Cron has only /usr/bin in its PATH. Some systems keep that read-only.
+[ -e "$cron_link" ] || ln -sf ../local/sbin/seamless-agent "$cron_link" 2> /dev/null || true
 [ -L "$enabled" ] || { : >> "$unfinished" && systemctl enable --quiet --no-reload "$service"; }
 
 # The marker makes the next run finish the job if this one is cut short.
@@ -84,6 +87,7 @@ if booted && [ -f "$unit" ]; then
     systemctl stop "$service"
 fi
 rm -f "$enabled" "$unit" "$unit.new" "$link" "$agent" "$agent".new.* "$unfinished"
+[ ! -L "$cron_link" ] || rm -f "$cron_link"  # A file there is the package's.
 rm -rf "$state" "$unit.d"
 # Hooks are the guest's own work, so only empty directories go.
 hooks=$root/etc/seamless-agent

@@ -1,16 +1,17 @@
 """Finding a guest's SSH address, and running scripts there as root."""
 
 import contextlib
+import re
 import shlex
 import socket
 import time
-from pathlib import Path
 
 import paramiko
 
 from seamless.hypervisor.direct import Definition
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.text import printable
+from seamless.ssh_config import options_for
 
 _AS_ROOT = '[ "$(id -u)" = 0 ] && exec sh -c "$1"; exec sudo -n sh -c "$1"'
 _PATH = 'export PATH="$PATH:/usr/local/sbin:/usr/sbin:/sbin"\n'
@@ -21,7 +22,7 @@ class ScriptFailed(SeamlessError):
     """The text is the end of the script's output."""
 
 
-def run_as_root(session: paramiko.SSHClient, script: str, stdin: bytes = b"", timeout_seconds: float = 180) -> str:
+def run_as_root(session: paramiko.SSHClient, script: str, stdin: bytes = b"", timeout_seconds: float = 600) -> str:
     """Return the end of the script's output, standard error included."""
     deadline = time.monotonic() + timeout_seconds
     transport = session.get_transport()
@@ -63,12 +64,10 @@ def default_target(vm: Definition) -> str:
 
 
 def _in_ssh_config(name: str) -> bool:
-    try:
-        config = paramiko.SSHConfig.from_path(str(Path.home() / ".ssh/config"))
-        options = config.lookup(name)
-    except (OSError, ValueError, paramiko.SSHException):
+    if not re.fullmatch(r"\w[\w.-]*", name):  # OpenSSH would refuse it.
         return False
-    return options["hostname"] != name or "proxyjump" in options or "proxycommand" in options
+    options = options_for(name)
+    return bool(options.hostname != name.lower() or options.proxy_jump or options.proxy_command)
 
 
 def _resolves(name: str) -> bool:

@@ -1,5 +1,6 @@
 """The host's systemd units: `seamless install-service`."""
 
+import re
 from pathlib import Path
 
 from seamless.install.agent_bundle import unit_text
@@ -9,27 +10,31 @@ from seamless.protocol.errors import Refused
 DAEMON_UNIT = "seamless.service"
 WAKE_UNIT = "seamless-wake.service"
 
+_PACKAGED = "lib/systemd/system"
 _START_SECONDS = 330  # longer than the units' own limits, so that systemd's verdict is the one shown
 _STOP_SECONDS = 1620
 
 
-def install_units(program: Path, config: Path | None, socket: Path, root: Path = Path("/")) -> None:
-    """Write, enable and start both units. A daemon that runs is restarted only if its unit changed."""
-    directory = _unit_directory(root)
+def unit_texts(program: Path, config: Path | None, socket: Path) -> dict[str, str]:
     values = {
         "@PROGRAM@": _quoted(str(program)),
         "@OPTIONS@": f" --config {_quoted(str(config)).replace('$', '$$')}" if config else "",
         "@SOCKET@": _quoted(f"SEAMLESS_SOCKET={socket}"),
     }
-    if (directory / "sockets.target.wants/virtqemud.socket").is_symlink():
-        # libvirt's modular daemons conflict with libvirtd, so wanting it would stop them.
-        values["Wants=libvirtd.service"] = "Wants=virtqemud.service"
-    changed = set()
-    for name in (DAEMON_UNIT, WAKE_UNIT):
-        text, path = unit_text(name), directory / name
-        for placeholder, value in values.items():
-            text = text.replace(placeholder, value)
-        if not path.exists() or path.read_text() != text:
+    return {name: re.sub(r"@[A-Z]+@", lambda key: values[key[0]], unit_text(name)) for name in (DAEMON_UNIT, WAKE_UNIT)}
+
+
+def install_units(program: Path, config: Path | None, socket: Path, root: Path = Path("/")) -> None:
+    """Write, enable and start both units. A daemon that runs is restarted only if its unit changed."""
+    directory, changed = _unit_directory(root), set()
+    for name, text in unit_texts(program, config, socket).items():
+        path, packaged = directory / name, root / _PACKAGED / name
+        if _text(packaged) == text:  # One of an earlier installation would hide it, and its upgrades.
+            if path.exists():
+                run("systemctl", "disable", name)
+                path.unlink()
+                changed.add(name)
+        elif _text(path) != text:
             draft = path.with_suffix(".new")
             draft.write_text(text)
             draft.chmod(0o644)
@@ -41,7 +46,8 @@ def install_units(program: Path, config: Path | None, socket: Path, root: Path =
 
 
 def installed_units(root: Path = Path("/")) -> list[str]:
-    return [name for name in (WAKE_UNIT, DAEMON_UNIT) if (_unit_directory(root) / name).exists()]
+    folders = (_unit_directory(root), root / _PACKAGED)
+    return [name for name in (WAKE_UNIT, DAEMON_UNIT) if any((folder / name).exists() for folder in folders)]
 
 
 def start_daemon() -> None:
@@ -52,8 +58,12 @@ def remove_units(root: Path = Path("/")) -> None:
     """The caller has woken every VM. The journal and the configuration stay."""
     for name in installed_units(root):
         run("systemctl", "disable", "--now", name, timeout=_STOP_SECONDS)
-        (_unit_directory(root) / name).unlink()
+        (_unit_directory(root) / name).unlink(missing_ok=True)
     run("systemctl", "daemon-reload")
+
+
+def _text(path: Path) -> str | None:
+    return path.read_text() if path.exists() else None
 
 
 def _unit_directory(root: Path) -> Path:

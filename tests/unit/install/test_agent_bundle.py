@@ -30,6 +30,7 @@ class Guest:
         self.root = directory / "a guest"
         self.agent = self.root / "usr/local/sbin/seamless-agent"
         (self.root / "run/systemd/system").mkdir(parents=True)
+        (self.root / "usr/bin").mkdir(parents=True)
         (directory / "systemctl").write_text(SYSTEMCTL)
         (directory / "systemctl").chmod(0o755)
 
@@ -93,6 +94,17 @@ def test_installing_again_changes_nothing(guest: Guest, bundle: bytes) -> None:
     files = guest.files()
     assert guest.install(bundle) == (0, "unchanged", ["is-active"])
     assert guest.files() == files
+
+
+def test_cron_finds_the_agent_and_the_packages_own_is_left(guest: Guest, bundle: bytes) -> None:
+    guest.install(bundle)
+    for_cron = guest.root / "usr/bin/seamless-agent"
+    assert for_cron.read_bytes() == bundle
+    for_cron.unlink()
+    for_cron.write_text("the package's")
+    guest.install(bundle)
+    guest.run(uninstall_script(str(guest.root)))
+    assert for_cron.read_text() == "the package's"
 
 
 def test_a_new_agent_is_restarted_without_a_reload(guest: Guest, bundle: bytes) -> None:

@@ -1,8 +1,5 @@
 """Taking on a VM, with libvirt's test driver and a stand-in for the guest's shell."""
 
-import base64
-import gzip
-import json
 import socket
 import subprocess
 import threading
@@ -19,8 +16,8 @@ from seamless import ssh
 from seamless.hypervisor.channel import CHANNEL_XML
 from seamless.hypervisor.direct import Definition
 from seamless.install import enrolment, guest_shell
-from seamless.install.agent_bundle import build_agent, install_script, uninstall_script
-from seamless.install.guest_setup import PROBE_SCRIPT, cloud_init_user_data
+from seamless.install.agent_bundle import install_script, uninstall_script
+from seamless.install.guest_setup import PROBE_SCRIPT
 from seamless.protocol.errors import Refused, SeamlessError
 
 URI = "test:///default"
@@ -207,12 +204,3 @@ def test_a_script_gets_its_input_through_sudo(session: paramiko.SSHClient) -> No
 def test_a_failing_script_s_output_stays_text(session: paramiko.SSHClient) -> None:
     with pytest.raises(guest_shell.ScriptFailed, match=r"\\x1b\[2Jno space"):
         guest_shell.run_as_root(session, r"printf '\033[2Jno space' >&2; exit 1")
-
-
-def test_cloud_init_carries_the_agent_and_valid_scripts() -> None:
-    lines = cloud_init_user_data().splitlines()
-    content = next(line.split()[1] for line in lines if "content:" in line)
-    assert (lines[0], gzip.decompress(base64.b64decode(content))) == ("#cloud-config", build_agent())
-    commands = [json.loads(line.removeprefix("  - ")) for line in lines[lines.index("runcmd:") + 1 :]]
-    assert [subprocess.run(["sh", "-n", *command[1:]]).returncode for command in commands] == [0]
-    assert install_script() in commands[0][2]

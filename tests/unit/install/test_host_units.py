@@ -43,7 +43,8 @@ def test_a_restart_of_the_daemon_disturbs_no_parked_vm(tmp_path: Path, units: Pa
     host_units.install_units(PROGRAM, None, SOCKET, tmp_path)
     service = read(units / "seamless.service")["Service"]
     assert (service["KillMode"], service["RuntimeDirectoryPreserve"]) == ("process", "yes")
-    assert set(read(units / "seamless-wake.service")["Unit"]) == {"description", "after"}
+    wake = read(units / "seamless-wake.service")["Unit"]
+    assert (set(wake), wake["Wants"]) == ({"description", "after", "wants"}, "virt-guest-shutdown.target")
 
 
 def test_the_vms_are_woken_before_libvirt_or_the_daemon_stops(tmp_path: Path, units: Path) -> None:
@@ -60,11 +61,19 @@ def test_installing_again_restarts_nothing(tmp_path: Path, units: Path, calls: l
     assert calls[4:] == ["start seamless.service", "start seamless-wake.service"]
 
 
-def test_modular_libvirt_daemons_are_not_displaced(tmp_path: Path, units: Path) -> None:
-    (units / "sockets.target.wants").mkdir()
-    (units / "sockets.target.wants/virtqemud.socket").symlink_to("../virtqemud.socket")
+def test_neither_docker_nor_libvirtd_is_started_for_the_daemon(tmp_path: Path, units: Path) -> None:
     host_units.install_units(PROGRAM, None, SOCKET, tmp_path)
-    assert "libvirtd" not in read(units / "seamless.service")["Unit"]["Wants"]
+    assert set(read(units / "seamless.service")["Unit"]) == {"description", "after", "startlimitintervalsec"}
+
+
+def test_the_packages_units_replace_those_of_an_earlier_installation(tmp_path, units, calls) -> None:
+    host_units.install_units(PROGRAM, None, SOCKET, tmp_path)
+    (packaged := tmp_path / "lib/systemd/system").mkdir(parents=True)
+    for name, text in host_units.unit_texts(Path("/usr/bin/seamless"), None, SOCKET).items():
+        (packaged / name).write_text(text)
+    host_units.install_units(Path("/usr/bin/seamless"), None, SOCKET, tmp_path)
+    assert (list(units.iterdir()), calls[-2]) == ([], "restart seamless.service")
+    assert host_units.installed_units(tmp_path) == ["seamless-wake.service", "seamless.service"]
 
 
 def test_the_daemon_is_removed_last(tmp_path: Path, units: Path, calls: list[str]) -> None:
