@@ -3,7 +3,7 @@
 all:
   vars:
     ansible_user: root
-    seamless_wheel: /srv/seamless/seamless_vm-0.1.0-py3-none-any.whl
+    seamless_package: /srv/seamless/seamless_0.1.0+20261228120000_amd64.deb
 kvm_hosts:
   hosts:
     kvm1: {ansible_host: 192.0.2.11}

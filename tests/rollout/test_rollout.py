@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from seamless.lab import layout
-from seamless.linux.programs import ProgramFailed
+from seamless.linux.programs import ProgramFailed, run
 from tests.rollout import artefacts, clean_host
 from tests.rollout.clean_host import CleanHost
 from tests.rollout.controller import SECRETS, entry, play, write_inventory
@@ -145,6 +145,19 @@ def test_rollback_restores_the_release_and_its_configuration_once(wheels):
         assert_healthy(host, "first")
         assert "log_level" not in host.run("cat /etc/seamless/seamless.toml")
     assert play("rollback.yml", seamless_wheel=wheels.second, seamless_batch=2).changed == UNCHANGED
+
+
+def test_the_package_takes_over_from_a_wheel_and_can_be_taken_back(wheels):
+    run(artefacts.SOURCE / "scripts/package", folder := layout.STATE / "packages", timeout=1800)
+    (package,) = folder.glob("seamless_*.deb")
+    as_package = {"seamless_wheel": "", "seamless_package": package, "seamless_sink_archive": "", "seamless_batch": 2}
+    KVM1.run("docker image rm seamless-sink:1")
+    for playbook, program in (("hosts.yml", "/usr/lib/"), ("rollback.yml", "/opt/"), ("hosts.yml", "/usr/lib/")):
+        play(playbook, **as_package)
+        for host, unit in ((KVM1, "seamless"), (KVM2, "seamless"), (KVM2, "seamless-sink")):
+            assert host.run(f"cat /proc/{main_pid(host, unit)}/cmdline").startswith(program)
+    assert KVM1.run("dpkg-query -Wf '${Version}' seamless") == package.name.split("_")[1]
+    assert play("site.yml", **as_package).changed == UNCHANGED
 
 
 def test_uninstalling_leaves_nothing_of_ours_and_all_of_the_operators(wheels):

@@ -1,10 +1,11 @@
 ---
 # docs/ansible.md describes these.
+seamless_package: ""
 seamless_wheel: ""
 seamless_wheelhouse: ""
 seamless_sink_archive: ""
 seamless_root: /opt/seamless
-seamless_release: "{{ (seamless_wheel | basename).split('-')[1] }}-{{ seamless_wheel_file.stat.checksum[:10] }}"
+seamless_release: "{{ seamless_version }}-{{ seamless_release_file.stat.checksum[:10] }}"
 seamless_strict: false
 
 seamless_daemon: {}

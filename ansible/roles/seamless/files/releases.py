@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+PACKAGED = Path("/usr/lib/seamless")
+
 
 def users(releases):
     """The release that each process runs from, by PID. Python is started by its path there."""
@@ -17,6 +19,8 @@ def users(releases):
             program = Path(os.fsdecode((process / "cmdline").read_bytes().partition(b"\0")[0]))
             if releases in program.parents:
                 found[int(process.name)] = program.relative_to(releases).parts[0]
+            elif PACKAGED in program.parents and (releases.parent / "owned/package").exists():
+                found[int(process.name)] = "package"
     return found
 
 

@@ -54,7 +54,7 @@ def main():
         "apparmor": text("/sys/module/apparmor/parameters/enabled").startswith("Y"),
         "packages": packages(),
         "programs": [n for n in ("docker", "dockerd", "etcd", "libvirtd", "virtqemud") if shutil.which(n, path=search)],
-        "units": [path.name for path in UNITS.glob("seamless*.service")],
+        "units": sorted({path.name for path in UNITS.rglob("seamless*.service")}),
         "owned": [path.name for path in root.glob("owned/*")],
         "docker_configured": Path("/etc/docker/daemon.json").exists(),
         "manual_installation": (root / "pyvenv.cfg").exists(),

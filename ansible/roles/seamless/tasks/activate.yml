@@ -4,7 +4,7 @@
     src: seamless.toml.j2
     dest: "{{ seamless_config }}"
     mode: "0644"
-    validate: "{{ seamless_release_folder }}/bin/seamless config check %s"
+    validate: "{{ seamless_release_folder }}/bin/python -Im seamless config check %s"
   register: seamless_configured
 
 - name: Go over to the release

@@ -1,6 +1,6 @@
 ---
-- name: Find the wheel
-  ansible.builtin.import_tasks: find_wheel.yml
+- name: Find the release
+  ansible.builtin.import_tasks: find_release.yml
 
 - name: Refuse input that cannot work
   ansible.builtin.fail:

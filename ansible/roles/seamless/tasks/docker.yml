@@ -17,7 +17,7 @@
     - name: Keep Docker away from the firewall
       ansible.builtin.copy:
         content: |
-          {"bridge": "none", "iptables": false, "ip-forward": false, "ip-masq": false}
+          {"bridge": "none", "iptables": false, "ip6tables": false, "ip-forward": false, "ip-masq": false}
         dest: /etc/docker/daemon.json
         mode: "0644"
 
@@ -48,5 +48,5 @@
   ansible.builtin.fail:
     msg: >-
       Docker is installed here and does not run. Start it yourself, after making sure that it will not set the firewall's
-      FORWARD policy to DROP under bridged guests; docs/quick-start.md has a daemon.json for that.
+      FORWARD policy to DROP under bridged guests; docs/installing.md has a daemon.json for that.
   when: seamless_docker_state.rc | default(0) != 0

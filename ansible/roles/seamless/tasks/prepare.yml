@@ -12,8 +12,8 @@
   vars:
     seamless_packages: >-
       {{ seamless_package_sets.base
-         + ([] if seamless_wheelhouse else seamless_package_sets.compiler)
-         + ([] if seamless_sink_archive else seamless_package_sets.image_builder) }}
+         + (seamless_package_sets.libraries if seamless_package else [] if seamless_wheelhouse else seamless_package_sets.compiler)
+         + ([] if seamless_package or seamless_sink_archive else seamless_package_sets.image_builder) }}
 
 - name: Install the release
   ansible.builtin.include_tasks: release.yml

@@ -4,8 +4,12 @@
     msg: "To install: {{ seamless_release_folder }}"
   changed_when: ansible_check_mode
 
-- name: Install the release beside the others
-  when: not ansible_check_mode
+- name: Put the package beside the other releases
+  ansible.builtin.include_tasks: release_package.yml
+  when: seamless_package != '' and not ansible_check_mode
+
+- name: Install the wheel beside the other releases
+  when: seamless_package == '' and not ansible_check_mode
   block:
     - name: Make its virtual environment
       ansible.builtin.shell: umask 022 && /usr/bin/python3 -m venv --clear {{ seamless_release_folder | quote }}

@@ -1,7 +1,7 @@
 ---
 # It names the release to leave, so that it can be repeated, and spares the machines that a rollout never reached.
-- name: Find the wheel to take back
-  ansible.builtin.import_tasks: find_wheel.yml
+- name: Find the release to take back
+  ansible.builtin.import_tasks: find_release.yml
 
 - name: Take the release back
   when: seamless_found.current == seamless_release

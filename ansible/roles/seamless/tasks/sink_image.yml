@@ -24,13 +24,13 @@
   block:
     - name: Name the image
       ansible.builtin.debug:
-        msg: "To {{ 'import' if seamless_sink_archive else 'build' }}: {{ seamless_sink_image }}"
+        msg: "To {{ 'import' if seamless_package or seamless_sink_archive else 'build' }}: {{ seamless_sink_image }}"
       changed_when: ansible_check_mode
 
     # The configuration is not written yet, so the two settings that matter come on standard input.
-    - name: Build the image from Debian's packages
+    - name: Take the package's image, or build one from Debian's packages
       ansible.builtin.command:
-        argv: ["{{ seamless_release_folder }}/bin/seamless", sink-image, --config, /dev/stdin]
+        argv: ["{{ seamless_release_folder }}/bin/python", -Im, seamless, sink-image, --config, /dev/stdin]
         stdin: |
           [daemon]
           docker_host = {{ seamless_docker_environment.DOCKER_HOST | to_json }}

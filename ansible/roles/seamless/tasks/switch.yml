@@ -1,5 +1,9 @@
 ---
-# Takes seamless_target. The program's first line names its own release's Python, so a process stays with the release it began in.
+# Takes seamless_target.
+- name: Switch the package
+  ansible.builtin.include_tasks: switch_package.yml
+
+# A wheel's program names its own release's Python in its first line, so a process stays with the release it began in.
 - name: Point the links at {{ seamless_target }}
   ansible.builtin.file:
     path: "{{ item.path }}"

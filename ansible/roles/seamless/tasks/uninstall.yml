@@ -8,6 +8,14 @@
     - {unit: seamless-etcd.service, group: etcd}
   when: item.unit in seamless_found.units and item.group not in group_names
 
+- name: Remove the package
+  ansible.builtin.apt:
+    name: seamless
+    state: absent
+    purge: true
+    lock_timeout: 300
+  when: "'package' in seamless_found.owned"
+
 - name: End the tracers, which outlive their services
   ansible.builtin.command:
     argv: [/usr/bin/python3, "-", "{{ seamless_root }}", end]

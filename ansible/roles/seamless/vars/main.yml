@@ -2,6 +2,8 @@
 seamless_package_sets:
   ansible: [python3-apt]
   base: [iproute2, libvirt0, openssh-client, python3-venv]
+  # What debian/control asks for. The package's release runs before APT has installed it.
+  libraries: [python3-bcrypt, python3-cryptography, python3-libvirt, python3-nacl, python3-netaddr, python3-requests, python3-yaml]
   # libvirt-python comes from the index as source.
   compiler: [gcc, libc6-dev, libvirt-dev, pkg-config, python3-dev]
   docker: [docker.io]
@@ -16,6 +18,7 @@ seamless_package_sets:
 seamless_no_such_file: 257  # blockinfile's status, even when it is to remove a block
 seamless_config: /etc/seamless/seamless.toml
 seamless_program: "{{ seamless_root }}/current/bin/seamless"
+seamless_version: "{{ (seamless_package | basename).split('_')[1] if seamless_package else (seamless_wheel | basename).split('-')[1] }}"
 seamless_release_folder: "{{ seamless_root }}/releases/{{ seamless_release }}"
 seamless_sink_image: "{{ seamless_daemon.sink_image | default('seamless-sink:1') }}"
 seamless_docker_environment:
