@@ -7,6 +7,7 @@ import select
 import socket
 import subprocess
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from seamless.lab import layout, network
@@ -46,8 +47,9 @@ def http_get(address: str, path: str = "/", port: int = 80) -> Exchange:
 class Login:
     """A stock ssh client with a terminal in the guest."""
 
-    def __init__(self, target: str, *options: str) -> None:
-        command = [*network.on_client(), "ssh", "-tt", "-oBatchMode=yes", "-enone", *options, target]
+    def __init__(self, target: str, *options: str, client: Sequence[str] = ()) -> None:
+        """`client` is the words that run a command where the login begins, if not on the client host."""
+        command = [*(client or network.on_client()), "ssh", "-tt", "-oBatchMode=yes", "-enone", *options, target]
         keyboard, self._typing = os.pipe()
         self._screen, output = os.pipe()
         self.process = subprocess.Popen(command, stdin=keyboard, stdout=output, stderr=output)
