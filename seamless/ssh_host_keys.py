@@ -6,6 +6,7 @@ paramiko's own reader gives up at an `@cert-authority` or `@revoked` line, and k
 import base64
 import hmac
 import re
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +14,9 @@ from typing import Any
 
 import paramiko
 
+from seamless.linux.programs import ProgramFailed, run
 from seamless.protocol.errors import Refused
-from seamless.ssh_certificates import SUFFIX, certificate_problem
+from seamless.ssh_certificates import SUFFIX, authority_of, certificate_problem, certified_key
 from seamless.ssh_config import Options
 
 
@@ -34,7 +36,7 @@ class KnownHosts(paramiko.MissingHostKeyPolicy):
         self._hostname = (options.host_key_alias or options.hostname).lower()
         is_plain = options.host_key_alias or options.port == 22
         self._name = self._hostname if is_plain else f"[{self._hostname}]:{options.port}"
-        self._ssh_command = ssh_command
+        self._ssh_command, self._revocations = ssh_command, options.revoked_host_keys
         self._entries = [entry for file in options.known_hosts for entry in _entries(file, self._name)]
         # As in OpenSSH, an authority for a host is one for all its ports.
         self._entries += (
@@ -59,6 +61,8 @@ class KnownHosts(paramiko.MissingHostKeyPolicy):
         same = [entry for entry in self._entries if entry.key_base64 == key.get_base64()]
         if revoked := next((entry for entry in same if entry.marker == "@revoked"), None):
             raise Refused(f"the host key of {self._name} is revoked in {revoked.file}; ask the host's operator")
+        if self._revocations and _is_revoked(key, self._revocations):
+            raise Refused(f"the host key of {self._name} is revoked in {self._revocations}; ask the host's operator")
         if any(not entry.marker for entry in same):
             self.verified = True
             return
@@ -79,6 +83,28 @@ class KnownHosts(paramiko.MissingHostKeyPolicy):
         )
 
 
+def _is_revoked(key: paramiko.PKey, file: Path) -> bool:
+    """`RevokedHostKeys` names a list of public keys, or OpenSSH's binary revocation list."""
+    try:
+        content = file.read_bytes()
+    except OSError as error:
+        raise Refused(f"cannot read {file}, which RevokedHostKeys names: {error.strerror}") from None
+    blob = key.public_blob.key_blob if key.public_blob else key.asbytes()
+    if not content.startswith(b"SSHKRL"):
+        lines = map(str.split, content.decode(errors="replace").splitlines())
+        own = {key.get_base64(), authority_of(blob) if key.public_blob else None}
+        return any(certified_key(*words[:2]) in own for words in lines if len(words) > 1)
+    try:
+        with tempfile.NamedTemporaryFile(buffering=0) as shown:
+            shown.write(paramiko.Message(blob).get_string() + b" " + base64.b64encode(blob))
+            run("ssh-keygen", "-Qf", file, shown.name)
+    except ProgramFailed as error:
+        if "REVOKED" not in error.output:
+            raise Refused(f"cannot check {file}, which RevokedHostKeys names: {error}") from None
+        return True
+    return False
+
+
 def _entries(file: Path, name: str) -> Iterator[_Entry]:
     try:
         lines = file.read_text(errors="replace").splitlines()
@@ -87,7 +113,7 @@ def _entries(file: Path, name: str) -> Iterator[_Entry]:
     for words in map(str.split, lines):
         marker = words.pop(0) if words and words[0].startswith(("@", "#")) else ""
         if marker in ("", "@revoked", "@cert-authority") and len(words) >= 3 and _matches(words[0], name):
-            yield _Entry(file, marker, words[1], words[2])
+            yield _Entry(file, marker, words[1], certified_key(*words[1:3]) if marker == "@revoked" else words[2])
 
 
 def _matches(hosts: str, name: str) -> bool:

@@ -31,9 +31,11 @@ def run(
     """
     words = [os.fspath(word) for word in command]
     try:
-        # A pipe would not do: `communicate` sends no more input after its first timeout.
-        with open(os.memfd_create("stdin"), "r+b", buffering=0) as source:
-            os.pwrite(source.fileno(), stdin, 0)
+        # A pipe would not do: `communicate` sends no more input after its first timeout. Only Linux has memfds,
+        # so what a client runs takes no input.
+        with open(os.memfd_create("stdin") if stdin else os.devnull, "rb") as source:
+            if stdin:
+                os.pwrite(source.fileno(), stdin, 0)
             process = subprocess.Popen(words, stdin=source, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
     except (OSError, subprocess.SubprocessError) as error:
         raise ProgramFailed(words, f"could not start ({error})") from None

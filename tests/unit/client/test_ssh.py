@@ -247,23 +247,43 @@ def test_a_client_without_openssh_uses_the_default_keys(server, monkeypatch):
         ("-h -n 127.0.0.1", "@cert-authority other {ca}", "not in known_hosts"),
         ("-h -n 127.0.0.1", "@cert-authority * {ca}@revoked * {ca}", "not in known_hosts"),
         ("-h -n 127.0.0.1", "@cert-authority * {ca}@revoked * {host}", "revoked"),
+        ("-h -n 127.0.0.1", "@cert-authority * {ca}@revoked * {host-cert}", "revoked"),
+        ("-h -n 127.0.0.1 -t ssh-rsa", "@cert-authority * {ca}", "signed with 'ssh-rsa'"),
         ("-h -n 127.0.0.2", "@cert-authority * {ca}", "signature is false"),
     ],
 )
 def test_a_host_certificate_counts_if_an_authority_vouches_for_this_host_now(
     server, ssh_dir, signing, records, complaint
 ):
+    certify(server, ssh_dir, signing, records)
+    with pytest.raises(Refused, match=complaint) if complaint else nullcontext():
+        connect(server.url).close()
+    assert server.logins == ([] if complaint else ["alice"])
+
+
+@pytest.mark.parametrize("is_binary", [False, True])
+@pytest.mark.parametrize("revoked", ["ca", "host", "host-cert", "other"])
+def test_revoked_host_keys_are_refused(server, ssh_dir, revoked, is_binary):
+    certify(server, ssh_dir, "-h -n 127.0.0.1 -z 7", "@cert-authority * {ca}")
+    run("ssh-keygen", "-qN", "", "-f", ssh_dir / "other", "-t", "ed25519")
+    listing = ssh_dir / f"{revoked}.pub"
+    if is_binary:
+        run("ssh-keygen", "-kf", ssh_dir / "krl", listing)
+    (ssh_dir / "config").write_text(f"RevokedHostKeys {ssh_dir / 'krl' if is_binary else listing}\n")
+    with nullcontext() if revoked == "other" else pytest.raises(Refused, match="is revoked in"):
+        connect(server.url).close()
+    assert server.logins == (["alice"] if revoked == "other" else [])
+
+
+def certify(server, ssh_dir, signing, records):
     for name, kind in (("ca", "rsa -b 2048"), ("host", "ed25519")):
         run("ssh-keygen", "-qN", "", "-f", ssh_dir / name, "-t", *kind.split())
     run("ssh-keygen", "-qs", ssh_dir / "ca", "-I", "rack1", *signing.split(), ssh_dir / "host.pub")
     server.host_keys = [key := paramiko.Ed25519Key(filename=str(ssh_dir / "host"))]
     server.certified = Certified(key, base64.b64decode((ssh_dir / "host-cert.pub").read_text().split()[1]))
     server.certified.blob = server.certified.blob.replace(b"127.0.0.2", b"127.0.0.1")
-    keys = {name: (ssh_dir / f"{name}.pub").read_text() for name in ("ca", "host")}
+    keys = {name: (ssh_dir / f"{name}.pub").read_text() for name in ("ca", "host", "host-cert")}
     (ssh_dir / "known_hosts").write_text(records.format(**keys))
-    with pytest.raises(Refused, match=complaint) if complaint else nullcontext():
-        connect(server.url).close()
-    assert server.logins == ([] if complaint else ["alice"])
 
 
 def test_calls_beyond_the_servers_limit_of_channels_get_another_login(server):
