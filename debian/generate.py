@@ -9,7 +9,6 @@ from typer.completion import get_completion_script  # type: ignore[attr-defined]
 from seamless.install import host_units
 from seamless.install.agent_bundle import AGENT_PATH, build_agent, unit_text
 from seamless.linux.programs import run
-from seamless.protocol.api import DEFAULT_SOCKET
 from seamless.protocol.release import VERSION
 
 MAN_PAGES = {
@@ -42,7 +41,7 @@ def as_list(table: str) -> str:
 def main(folder: Path) -> None:
     (folder / "seamless-agent").write_bytes(build_agent())
     (folder / "seamless-agent").chmod(0o755)
-    files = host_units.unit_texts(Path("/usr/bin/seamless"), None, Path(DEFAULT_SOCKET))
+    files = host_units.unit_texts(Path("/usr/bin/seamless"), None, None)
     files["seamless-agent.service"] = unit_text("seamless-agent.service").replace(AGENT_PATH, "/usr/bin/seamless-agent")
     for shell, name in (("bash", "bash/seamless"), ("zsh", "_seamless"), ("fish", "seamless.fish")):
         files[name] = get_completion_script(prog_name="seamless", complete_var="_SEAMLESS_COMPLETE", shell=shell) + "\n"

@@ -1,5 +1,6 @@
 """`seamless park`, `wake`, `shutdown` and `keep-awake`."""
 
+import contextlib
 import enum
 import shlex
 import signal
@@ -12,7 +13,7 @@ import typer
 
 from seamless.cli import wake_all
 from seamless.cli.context import Json, Vm, client, complete_vm
-from seamless.cli.on_host import ConfigOption, refuse_remote
+from seamless.cli.on_host import ConfigOption, host_config, is_remote, refuse_remote
 from seamless.cli.output import print_error, print_json, say, show_progress
 from seamless.cli.wording import duration, gateway_lines, size
 from seamless.client import Refused, SeamlessError, Unreachable
@@ -73,6 +74,10 @@ def wake(
         refuse_remote(context)
         wake_all.rescue(config, as_json)
         return
+    if everything and not is_remote(context):
+        # The host's shutdown runs this. Neither a broken file nor a client that cannot read it may stand in its way.
+        with contextlib.suppress(SeamlessError, ImportError):
+            host_config(context, config)
     if save:
         wake_all.wake_or_save(client(), as_json)
         return

@@ -83,7 +83,7 @@ echo installed
 """
 
 _UNINSTALL = """\
-if booted && [ -f "$unit" ]; then
+if booted && { [ -f "$unit" ] || [ -f "$root/lib/systemd/system/$service" ]; }; then
     systemctl stop "$service"
 fi
 rm -f "$enabled" "$unit" "$unit.new" "$link" "$agent" "$agent".new.* "$unfinished"

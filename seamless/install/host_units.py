@@ -15,11 +15,12 @@ _START_SECONDS = 330  # longer than the units' own limits, so that systemd's ver
 _STOP_SECONDS = 1620
 
 
-def unit_texts(program: Path, config: Path | None, socket: Path) -> dict[str, str]:
+def unit_texts(program: Path, config: Path | None, socket: Path | None) -> dict[str, str]:
+    """Without a socket they follow the configuration as it is when they run."""
     values = {
         "@PROGRAM@": _quoted(str(program)),
         "@OPTIONS@": f" --config {_quoted(str(config)).replace('$', '$$')}" if config else "",
-        "@SOCKET@": _quoted(f"SEAMLESS_SOCKET={socket}"),
+        "@SOCKET@": _quoted(f"SEAMLESS_SOCKET={socket}") if socket else "",
     }
     return {name: re.sub(r"@[A-Z]+@", lambda key: values[key[0]], unit_text(name)) for name in (DAEMON_UNIT, WAKE_UNIT)}
 
@@ -27,10 +28,12 @@ def unit_texts(program: Path, config: Path | None, socket: Path) -> dict[str, st
 def install_units(program: Path, config: Path | None, socket: Path, root: Path = Path("/")) -> None:
     """Write, enable and start both units. A daemon that runs is restarted only if its unit changed."""
     directory, changed = _unit_directory(root), set()
+    general = unit_texts(program, config, None)
+    is_packaged = all(_text(root / _PACKAGED / name) == text for name, text in general.items())
     for name, text in unit_texts(program, config, socket).items():
-        path, packaged = directory / name, root / _PACKAGED / name
-        if _text(packaged) == text:  # One of an earlier installation would hide it, and its upgrades.
-            if path.exists():
+        path = directory / name
+        if is_packaged:
+            if path.exists():  # One of an earlier installation would hide the package's, and its upgrades.
                 run("systemctl", "disable", name)
                 path.unlink()
                 changed.add(name)

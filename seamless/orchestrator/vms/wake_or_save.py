@@ -45,8 +45,8 @@ class WakeOrSave:
         while parked and not self._fits(sum(vm.saved_bytes for vm in parked)):
             vm = parked.pop()
             # A VM that is larger than all the room only trades places with what the kernel swaps out for it.
-            if self._make_room(vm.saved_bytes) or self._saving_works:
-                self._unpark(vm, save=self._saving_works)
+            if self._make_room(vm.saved_bytes) or self._can_save(vm.name):
+                self._unpark(vm, save=True)
             else:
                 problem = f"it needs {vm.saved_bytes // MIB} MiB, and no VM can be saved to make that room"
                 self._outcomes[vm.name] = Unparked(vm.name, "parked", problem)
@@ -95,12 +95,18 @@ class WakeOrSave:
         if not (save and self._outcomes[vm.name].state == "running" and self._save(vm.name)):
             self._woken_bytes += vm.saved_bytes
 
+    def _can_save(self, name: str) -> bool:
+        with contextlib.suppress(SeamlessError):  # The save itself then says what is wrong.
+            if self._registry.get(name).vm.machine.hardware().save_obstacle:
+                return False
+        return self._saving_works
+
     def _save(self, name: str) -> bool:
+        if not self._can_save(name):
+            return False
         self._progress(Progress(name, "save", "Saving it to disk, as the VMs do not all fit in memory"))
         try:
-            if (vm := self._registry.get(name).vm).machine.hardware().save_obstacle:
-                return False  # It stays in memory, and others are saved in its place.
-            vm.machine.save()
+            (vm := self._registry.get(name).vm).machine.save()
         except SeamlessError as error:
             self._outcomes[name] = Unparked(name, "running", str(error))
             self._saving_works = False  # Most likely the disk is full, and each further try would cost memory.

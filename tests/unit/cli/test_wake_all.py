@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import pytest
 
 from seamless.cli.main import main
 from seamless.client import Refused
+from seamless.hypervisor.machine import Hardware
 from seamless.install import host_units
 from tests.unit.fake_fleet import GIB, fleet_world
 from tests.unit.fake_service import TENANT, TENANT_NAME, call_as
@@ -80,6 +82,25 @@ def test_a_running_vm_is_saved_if_no_parked_one_fits_beside_it(host):
     host.define("busy", memory_bytes=2 * GIB)
     assert (host.client.wake_or_save()[0].name, host.domains["busy"].state) == ("busy", "saved")
     assert (host.daemon.registry.cycles(), host.most_used_bytes) == ([], 2 * GIB)
+
+
+def test_a_vm_that_cannot_be_saved_wakes_only_where_there_is_room(host, run, monkeypatch):
+    monkeypatch.setattr("tests.unit.fake_fleet.Hardware", partial(Hardware, save_obstacle="it has a GPU"))
+    status, text = run("wake --all --save")
+    assert (status, "no VM can be saved" in text) == (1, True)
+    assert GIB <= host.most_used_bytes <= 2 * GIB
+
+
+def test_the_shutdown_finds_the_configured_socket(host, run, monkeypatch):
+    monkeypatch.delenv("SEAMLESS_SOCKET")
+    host.config.write_text(f'[daemon]\nsocket = "{host.socket}"')
+    assert run("wake --all --save")[0] == 0
+    assert host.daemon.registry.cycles() == []
+
+
+def test_a_broken_configuration_does_not_stop_the_shutdown(host, run):
+    host.config.write_text("[daemon")
+    assert run("wake --all --save")[0] == 0
 
 
 def test_with_a_full_disk_the_rest_stay_parked(host, run):

@@ -69,7 +69,7 @@ def test_neither_docker_nor_libvirtd_is_started_for_the_daemon(tmp_path: Path, u
 def test_the_packages_units_replace_those_of_an_earlier_installation(tmp_path, units, calls) -> None:
     host_units.install_units(PROGRAM, None, SOCKET, tmp_path)
     (packaged := tmp_path / "lib/systemd/system").mkdir(parents=True)
-    for name, text in host_units.unit_texts(Path("/usr/bin/seamless"), None, SOCKET).items():
+    for name, text in host_units.unit_texts(Path("/usr/bin/seamless"), None, None).items():
         (packaged / name).write_text(text)
     host_units.install_units(Path("/usr/bin/seamless"), None, SOCKET, tmp_path)
     assert (list(units.iterdir()), calls[-2]) == ([], "restart seamless.service")
