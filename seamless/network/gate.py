@@ -182,7 +182,11 @@ class Gate:
         if token:
             self._admit_copied(token, held)
         elif not self._asleep:
-            self._hold.add(_DELAYED, held) if self._is_delaying else nic.to_vm(packet.frame)
+            # A bridge's broadcasts and floods could fill the hold.
+            if self._is_delaying and (addressed or packet.kind is Kind.NEIGHBOUR):
+                self._hold.add(_DELAYED, held)
+            else:
+                nic.to_vm(packet.frame)
             self.conversations.repeats_acknowledgement(packet)
             if packet.kind is Kind.NEIGHBOUR and (self._in_sink or self.sink_seeks):
                 self._to_sink(held)

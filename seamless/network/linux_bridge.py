@@ -85,7 +85,8 @@ class BridgeDiversion(Diversion):
 
     def outlive_tap(self, proceed: Callable[[], None]) -> None:
         taps.set_master(self.outer_name, self.nic.bridge)
-        spanning_tree.await_forwarding(self.outer_name, proceed)
+        if not spanning_tree.await_forwarding(self.outer_name, proceed):
+            raise Refused(f"STP on {self.nic.bridge} does not let a new port forward; use the `swap` strategy")
         self._stands_in = True
 
     def follow(self, nic: Nic) -> None:

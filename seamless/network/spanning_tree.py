@@ -21,9 +21,9 @@ def is_mute(port: str) -> bool:
     return state not in (_FORWARDING, None)
 
 
-def await_forwarding(port: str, proceed: Callable[[], None] = lambda: None) -> None:
+def await_forwarding(port: str, proceed: Callable[[], None] = lambda: None) -> bool:
     def forwards() -> bool:
         proceed()
         return not is_mute(port)
 
-    wait_until(forwards, _MOST_SECONDS, every_seconds=0.05)
+    return wait_until(forwards, _MOST_SECONDS, every_seconds=0.05)

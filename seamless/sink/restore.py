@@ -1,12 +1,14 @@
 """Restore a snapshot in a sink with CRIU. The copies are left stopped, for the tracer to take."""
 
 import contextlib
+import functools
 import os
 import select
 import shutil
 import signal
 import socket
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,7 +57,10 @@ class Restorer:
             with contextlib.ExitStack() as opened:
                 with libc.in_network(self._sink.network):
                     links = {kind.inode: opened.enter_context(sockets.blank(kind)) for kind in kinds}
-                yield tuple(self._restore(each, launch, links, source, seconds) for each in snapshot.processes), links
+                # A draft's originals still serve, so it may take its time. Frozen ones are waited for.
+                deadline = None if snapshot.blanks else time.monotonic() + seconds
+                criu = functools.partial(_run_within, seconds, deadline, *launch)
+                yield tuple(self._restore(each, criu, links, source) for each in snapshot.processes), links
         except BaseException:
             for pid in set(self._members()) - before:
                 with contextlib.suppress(ProcessLookupError):
@@ -71,10 +76,9 @@ class Restorer:
     def _restore(
         self,
         process: ProcessImage,
-        launch: list[str],
+        criu: Callable[..., None],
         links: dict[int, socket.socket],
         source: Source,
-        seconds: float,
     ) -> Restored:
         if len(process.files) + sum(each.watches is not None for each in process.descriptors) > _MOST_OPENED:
             raise BadMessage(f"it has more than {_MOST_OPENED} mapped files and epoll instances")
@@ -105,7 +109,7 @@ class Restorer:
             with (folder / PAGES_IMAGE).open("wb") as pages:
                 pages.writelines(chunks(source.read, process.pages, process.pages_bytes))
             inherited = {*files.values(), *descriptors.values()}
-            self._run_criu(folder, keep(os.open(folder, os.O_RDONLY)), inherited, launch, seconds)
+            self._run_criu(folder, keep(os.open(folder, os.O_RDONLY)), inherited, criu)
 
         for host_pid in self._members():
             if procfs.fields(f"/proc/{host_pid}/status")["NSpid"].split()[-1] == str(pid):
@@ -114,9 +118,8 @@ class Restorer:
                 return Restored(host_pid, *described, rebuilt.brk, rebuilt.vdso, rebuilt.rseqs)
         raise SeamlessError("its copy ended right after the restore")
 
-    def _run_criu(self, folder: Path, handle: int, inherited: set[int], launch: list[str], seconds: float) -> None:
+    def _run_criu(self, folder: Path, handle: int, inherited: set[int], criu: Callable[..., None]) -> None:
         command = [
-            *launch,
             *(
                 "criu",
                 "restore",
@@ -128,7 +131,7 @@ class Restorer:
             *(f"--inherit-fd=fd[{descriptor}]:{inherited_name(descriptor)}" for descriptor in inherited),
         ]
         try:
-            run(*command, timeout=seconds, pass_fds=(handle, *inherited))
+            criu(*command, pass_fds=(handle, *inherited))
         except ProgramFailed as error:
             cause = criu_log.explain(error, folder)
             raise SeamlessError(f"criu restore {cause}; `seamless doctor` checks the host") from None
@@ -141,3 +144,8 @@ def _keep_to_cpus(pid: int, cpus: tuple[int, ...]) -> None:
             os.sched_setaffinity(tid, [cpu for cpu in cpus if 0 <= cpu < _MOST_CPUS])
     except OSError:
         raise SeamlessError("the sink may use no CPU with a number that the guest's process knows") from None
+
+
+def _run_within(seconds: float, deadline: float | None, *command: str, pass_fds: tuple[int, ...]) -> None:
+    timeout = max(deadline - time.monotonic(), 0.01) if deadline else seconds
+    run(*command, timeout=timeout, patient=not deadline, pass_fds=pass_fds)

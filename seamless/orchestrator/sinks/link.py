@@ -71,7 +71,9 @@ class Link:
                 if failure != self.failure:
                     log.warning("the sink server %s: %s", self._server, failure)
                 self.failure = failure
-                if isinstance(error, Refused):
+                if (
+                    isinstance(error, Refused) and self.silent_seconds() > DEAD_SECONDS
+                ):  # Until then VMs may depend on it.
                     pause = _REFUSED_PAUSE_SECONDS
             if connection := self._connection:
                 self._heard_at, self._connection, pause = connection.duplex.heard_at, None, 0.1

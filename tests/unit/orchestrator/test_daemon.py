@@ -33,7 +33,7 @@ def test_a_failed_restore_shows_everywhere_until_it_is_mended(host, monkeypatch,
     assert (host.client.status("web").state, host.client.examine("web")[0].level) == ("failed", "problem")
     assert (host.events("woke"), host.events("wake_failed")) == ([], [f"it did not come back: {problem}"])
     assert (metric("vm_failed"), metric("failures_total", operation="wake")) == (1, 1)
-    assert metric("wakes_total", kind="request") is None
+    assert metric("wakes_total", kind="request") == 0
     host.disk_is_gone = False
     host.stop()
     host.start()

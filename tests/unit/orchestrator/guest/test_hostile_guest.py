@@ -124,7 +124,7 @@ def test_the_costliest_message_that_is_parsed_at_all_is_bounded():
 def test_a_failure_is_cut_to_a_length_that_can_be_logged(tmp_path):
     hostile = agent_that_sends(tmp_path, lambda serial: [framing.encode(serial, framing.Failure("x" * MIB))])
     with hostile as agent, pytest.raises(SeamlessError, match=r"^x{1000}$"):
-        agent.tell(guest.Hello())
+        agent.ask(guest.Hello(), guest.Done)
 
 
 def inventory_with(part, **changes):
