@@ -76,7 +76,7 @@ class Copy:
             for tid, (stopped, status) in stops:
                 if stopped:
                     self.handle(tid, status)
-            is_still = not any(stopped for _, (stopped, _) in stops) and are_all(self._running, "S")
+            is_still = not any(stopped for _, (stopped, _) in stops) and self.is_at_rest()
             still_looks = still_looks + 1 if is_still else 0
             os.sched_yield()
         self.halt()
@@ -87,6 +87,10 @@ class Copy:
             ptrace.set_thread_state(thread)
         self._trial, self._halted, self._brief_waits, self._clock.skipped_ns = None, {}, 0, 0
         return trial.heartbeats if still_looks == 2 else None
+
+    def is_at_rest(self) -> bool:
+        """Whether no thread runs, or waits for a CPU, the disk or the tracer."""
+        return are_all(self._running, "S")
 
     def start(self) -> None:
         self._running = set(self.tids)

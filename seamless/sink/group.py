@@ -13,6 +13,7 @@ from ptrace.error import PtraceError
 
 from seamless.linux import sockets
 from seamless.protocol.errors import SeamlessError
+from seamless.protocol.patience import STRETCH
 from seamless.protocol.state import Delta, SocketDelta
 from seamless.protocol.tracer import Adopt, Datagram, Exported, Notice
 from seamless.sink.clock import Clock
@@ -23,7 +24,7 @@ _TRIAL_SECONDS = 3.0  # for all of a group, as the tracer does nothing else mean
 _POLLING_SECONDS = 1.0  # A thread that looks this often may be the one to answer.
 # A stop this soon after input is taken to come from that input, even if the input was answered.
 _AFTERMATH_SECONDS = 0.5
-# A copy that leaves input unread for this long is waiting for something that only the VM has.
+# A copy that is at rest, and has left input unread for this long, is waiting for something that only the VM has.
 UNREAD_SECONDS = 0.25
 
 
@@ -36,6 +37,7 @@ class Group:
         self._moved: set[int] = set()
         self._unanswered: set[int] = set()
         self._last_input: dict[int, float] = {}
+        self._unread_since: dict[int, float] = {}
         self._backlog: dict[int, int] = {}  # bytes that a connection came with, until the copies read from it
         self._settled: dict[int, int] = {}  # those of them that the copies leave alone, as the originals did
         self._exported: Exported | None = None
@@ -86,6 +88,7 @@ class Group:
         if received:
             self._backlog.pop(inode, None)
             self._settled.pop(inode, None)
+            self._unread_since.pop(inode, None)
             self._unanswered.add(inode)
             self._last_input[inode] = time.monotonic()
         else:
@@ -124,7 +127,7 @@ class Group:
             for began, seconds in copy.waiting.values()
             if began >= self._last_input[inode] or seconds <= _POLLING_SECONDS
         ]
-        if asleep and min(asleep)[0] <= time.monotonic():
+        if asleep and self._is_overdue(min(asleep)[0]):
             name, origin = self.copies[0].restored.name, self._origin(min(asleep)[1])
             self._report("wake", f"{name} waited for a timer after input {origin}")
         return bool(asleep)
@@ -140,9 +143,16 @@ class Group:
             return False
         if self.notice.state == "guard":
             self._report("wake", f"input {self._origin(inode)} for {self.copies[0].restored.name}")
-        elif self._last_input.get(inode, 0) < since:
+        elif self._last_input.get(inode, 0) < since and self._is_overdue(self._unread_since.setdefault(inode, since)):
             self._report("wake", f"{self.copies[0].restored.name} did not read its input {self._origin(inode)}")
         return self.notice.state == "running"
+
+    def _is_overdue(self, due: float) -> bool:
+        """On a slow or busy host a copy is merely late, so one that is still at work gets more time."""
+        late_seconds = time.monotonic() - due
+        if 0 <= late_seconds < UNREAD_SECONDS * STRETCH:
+            return all(copy.is_at_rest() for copy in self.copies)
+        return late_seconds >= 0
 
     def _has_input(self, inode: int) -> bool:
         if inode in self._settled:

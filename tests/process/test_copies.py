@@ -116,6 +116,21 @@ def test_a_gateway_with_a_replaced_library_is_copied(vm):
     vm.stays_parked()
 
 
+@pytest.mark.parametrize("seconds", [0.8, 5])
+def test_input_waits_for_a_copy_that_is_at_work_but_not_for_long(vm, seconds):
+    vm.start_gateway("store.py", "epoll")
+    busy, waiting = vm.connect(7000), vm.connect(7000)
+    assert ask(waiting, "ping") == "pong"
+    vm.park()
+    busy.sendall(f"work {seconds}\n".encode())
+    time.sleep(0.2)
+    assert (ask(waiting, "ping"), read_until(busy)) == ("pong", b"done\n")
+    if seconds < 1:
+        vm.stays_parked()
+    else:
+        assert "did not read its input" in vm.woke()
+
+
 def test_threads_in_timed_futex_waits_spin_neither_in_the_sink_nor_at_home(vm):
     link = parked_with_copy(vm, "epoll", "futexes")
     assert ask(link, "set moved yes") == "stored"

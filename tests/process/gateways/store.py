@@ -167,6 +167,13 @@ def later(link, seconds):
     return "set"
 
 
+def work(_link, seconds):
+    end = time.time() + float(seconds)
+    while time.time() < end:
+        pass
+    return "done"
+
+
 def alarm(link, seconds):
     signal.signal(signal.SIGALRM, lambda *_: link.send(b"alarm\n"))
     signal.alarm(int(seconds))
@@ -214,6 +221,7 @@ COMMANDS = {
     "grow": grow,
     "digest": digest,
     "later": later,
+    "work": work,
     "alarm": alarm,
     "alarm-left": lambda *_: round(signal.getitimer(signal.ITIMER_REAL)[0], -2),
     "handler": handler,
