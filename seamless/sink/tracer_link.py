@@ -81,18 +81,19 @@ class TracerLink:
             return 0
 
     def _follow(self) -> None:
-        starting = Patience(0)
+        spawn_at = 0.0
         while True:
             with contextlib.suppress(OSError, subprocess.CalledProcessError), socket.socket(socket.AF_UNIX) as link:
                 if link.connect_ex(str(self._path)) == 0:
                     self._listen(link)
-                elif not starting.next_wait_seconds():
-                    starting = Patience(2, lambda: procfs.is_at_work([self._spawned_pid]))
-                    self._spawn()
+                    self._spawned_pid = 0
+                elif time.monotonic() >= spawn_at and not procfs.is_at_work([self._spawned_pid]):
+                    spawn_at = time.monotonic() + 2
+                    self._spawn()  # Never beside one that is still starting, which would slow both.
             if self._connected.is_set():
                 log.error("the tracer ended")
                 self._connected.clear()
-                starting = Patience(0)
+                spawn_at = 0.0
             time.sleep(0.03)
 
     def _spawn(self) -> None:

@@ -1,9 +1,10 @@
-"""What the daemon does about a tracer of another protocol that it finds running."""
+"""What the daemon does about a tracer of another protocol, or one that is slow to start."""
 
 import signal
 import socket
 import subprocess
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +12,7 @@ from seamless.protocol import framing
 from seamless.protocol.errors import Refused
 from seamless.protocol.release import INSTALLED
 from seamless.protocol.tracer import TRACER_PROTOCOL, About, Notice
+from seamless.sink import tracer_link
 from seamless.sink.tracer_link import TracerLink
 
 COPY = Notice("token", "running")
@@ -50,3 +52,20 @@ def test_one_without_copies_is_ended_and_never_used(tmp_path, process):
     with near:
         TracerLink(tmp_path / "s", print, connected.append)._listen(near)
     assert (connected, process.wait(30)) == ([], -signal.SIGTERM)
+
+
+@pytest.mark.parametrize(("is_at_work", "expected"), [(True, 1), (False, 30)])
+def test_another_is_started_only_when_the_last_has_stopped_working(tmp_path, monkeypatch, is_at_work, expected):
+    link, spawned, seconds = TracerLink(tmp_path / "s", print, print), [], [0]
+
+    def sleep(_):
+        seconds[0] += 1
+        if seconds[0] == 60:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(tracer_link, "time", SimpleNamespace(monotonic=lambda: seconds[0], sleep=sleep))
+    monkeypatch.setattr(tracer_link.procfs, "is_at_work", lambda _: is_at_work and bool(spawned))
+    monkeypatch.setattr(link, "_spawn", lambda: spawned.append(seconds[0]))
+    with pytest.raises(KeyboardInterrupt):
+        link._follow()
+    assert len(spawned) == expected
