@@ -8,6 +8,7 @@ import signal
 import sys
 from pathlib import Path
 
+from seamless.linux import own_memory
 from seamless.protocol.errors import Refused
 
 
@@ -30,6 +31,7 @@ def become_service(name: str, state_dir: Path, run_dir: Path) -> int:
     """Returns a descriptor from which the numbers of SIGTERM, SIGINT and SIGHUP can be read."""
     claim_folders(name, state_dir, run_dir)
     gc.freeze()
+    own_memory.use_one_heap()
     sys.setswitchinterval(0.001)  # A gate's thread must not wait long behind a park's.
 
     signals, wakeup = os.pipe2(os.O_CLOEXEC)

@@ -82,9 +82,11 @@ class Admission:
     def room_bytes(self) -> int:
         """What is left after the reserve, arriving VMs, and the wakes under way or only just ended. May be negative."""
         with self._changed:
-            self._promises = [each for each in self._promises if each.until > time.monotonic()]
-            promised_bytes = sum(each.size_bytes for each in self._promises)
+            promised_bytes = sum(each.size_bytes for each in self._standing())
         return self._available_bytes() - promised_bytes - self._settings().memory_reserve_bytes
+
+    def _standing(self) -> list[Promise]:
+        return [each for each in self._promises if each.until > time.monotonic()]
 
     def shortfall_bytes(self) -> int:
         return max(0, -self.room_bytes())
@@ -98,7 +100,7 @@ class Admission:
                 raise Refused(
                     f"it has {max(0, room_bytes) // MIB} MiB of room, and the VM needs {needed_bytes // MIB} MiB"
                 )
-            self._promises.append(promise)
+            self._promises = [*self._standing(), promise]
         try:
             yield promise
         finally:
@@ -108,7 +110,7 @@ class Admission:
     def waking(self, vm: str, needed_bytes: int) -> Iterator[None]:
         promise = Promise(needed_bytes)
         with self._changed:
-            self._promises.append(promise)
+            self._promises = [*self._standing(), promise]
         try:
             if needed_bytes and self.shortfall_bytes():
                 self._workers.start("room", self._make_room, vm).join(_MOST_WAIT_FOR_ROOM_SECONDS)

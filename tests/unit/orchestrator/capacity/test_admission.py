@@ -31,6 +31,14 @@ def test_the_idlest_are_parked_before_a_wake_until_it_fits(needed_bytes, expecte
         assert parked == list(expected)
 
 
+def test_wakes_that_need_no_room_leave_no_promises_behind(monkeypatch):
+    monkeypatch.setattr(admission, "FAULTING_IN_SECONDS", 0)
+    host = crowded(100, [])
+    for _ in range(10):
+        with host.waking("vm", 0):
+            assert len(host._promises) == 1
+
+
 def test_memory_is_promised_to_one_wake_at_a_time():
     parked = []
     host = crowded(150, parked)
