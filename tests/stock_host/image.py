@@ -18,6 +18,8 @@ OFFERED = (
     *("python3-netaddr", "python3-requests", "python3-yaml"),
 )
 GUEST_ADDRESS, GUEST_MAC = "192.168.122.10", "52:54:00:5e:01:01"
+# It has no end: a renewal would wake the guest in one of the slow tests, and the cached host would outlive it.
+LEASE = f"<host mac='{GUEST_MAC}' ip='{GUEST_ADDRESS}'><lease expiry='0'/></host>"
 INTERFACE = f"""
     <interface type='network'>
       <mac address='{GUEST_MAC}'/><source network='default'/><model type='virtio'/><rom enabled='no'/>

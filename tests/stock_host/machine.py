@@ -96,9 +96,8 @@ class StockHost:
         run("qemu-img", "create", "-f", "qcow2", "-F", "raw", "-b", self._built / "disk.raw", self.disk)
         try:
             self.start()
-            lease = f"<host mac='{image.GUEST_MAC}' ip='{image.GUEST_ADDRESS}'/>"
             self.run("systemctl is-system-running --wait || systemctl --failed; apt-get update")
-            self.run(f'virsh net-update default add ip-dhcp-host "{lease}" --config')
+            self.run(f'virsh net-update default add ip-dhcp-host "{image.LEASE}" --config')
             self.run("virsh net-autostart default; virsh net-start default")
             self.run("virsh define /dev/stdin; virsh autostart web1; virsh start web1", image.GUEST.encode())
             self.await_guest()
@@ -111,7 +110,7 @@ class StockHost:
 
     def resume(self):
         """From the moment at which the host and its guest had booted, the first time."""
-        recipe = (self.hardware(), image.GUEST, (self._built / "complete").stat().st_mtime)
+        recipe = (self.hardware(), image.GUEST, image.LEASE, (self._built / "complete").stat().st_mtime)
         booted = images.cached("stock-booted", recipe, self._boot_with_guest, print, "Booting the host and its guest")
         shutil.copy(booted / self.disk.name, self.disk)
         self.start("-loadvm", "booted")

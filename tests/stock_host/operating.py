@@ -32,9 +32,11 @@ class Operator:
         return self.run(f"ssh {GUEST_ADDRESS} {shlex.quote(script)}", stdin)
 
     def login(self):
-        """Its keep-alives are as patient as a guest inside an emulated host needs."""
+        """It is as patient as a guest inside an emulated host needs, and the daemon is told so."""
+        self.run("seamless policy web1 --set hold_deadline=30s")
         options = ("-oServerAliveInterval=5", "-oServerAliveCountMax=24")
-        login = Login(GUEST_ADDRESS, *options, client=(*self.host.ssh, "-tt", "stock"))
+        # Over a shared connection the terminal would have all its modes off.
+        login = Login(GUEST_ADDRESS, *options, client=(*self.host.ssh, "-Snone", "-tt", "stock"))
         return self.opened.enter_context(contextlib.closing(login))
 
     def status(self):
