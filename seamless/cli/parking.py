@@ -116,7 +116,7 @@ def keep_awake(
     vm: Vm, command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")], as_json: Json = False
 ) -> None:
     """Wake a VM and keep it awake while a command runs here. Exits with the command's status."""
-    with client().keep_awake(vm, printable(f"`seamless keep-awake` is running {shlex.quote(command[0])}")[:255]):
+    with client().keep_awake(vm, printable(f"`seamless keep-awake`, which runs {shlex.quote(command[0])}")[:255]):
         status = _run(command)
     raise typer.Exit(status if status >= 0 else 128 - status)
 
