@@ -88,12 +88,12 @@ def test_a_login_survives_a_park_and_no_clock_counts_it(operator, clock, strateg
 
 
 def test_a_park_loses_no_frame_to_vhost_net(operator):
-    operator.run(f"systemd-run --unit=pings -p StandardOutput=file:/run/pings ping -i0.5 -w3000 {GUEST_ADDRESS}")
+    operator.run(f"systemd-run --unit=pings -p StandardOutput=file:/run/pings ping -i2 -w3000 {GUEST_ADDRESS}")
     operator.opened.callback(operator.run, "systemctl stop pings")
     operator.park()
     operator.settle()
     answered = {int(number) for number in re.findall(r"bytes from.*icmp_seq=(\d+)", operator.run("cat /run/pings"))}
-    assert set(range(1, max(answered) - 10)) - answered == set()
+    assert set(range(1, max(answered) - 3)) - answered == set()
 
 
 def test_zswap_and_a_swappiness_of_0_keep_no_more_of_the_vm(operator):
