@@ -54,7 +54,7 @@ class Cycle:
         self.strategy = STRATEGIES.get(record.strategy, RAM)  # A later release's park is only ever woken.
         self.course = Course(vm.name, State.PARKED if record.state == State.PARKED else State.PARKING)
         self.triggers = Triggers()
-        self.guest.is_wanted = lambda: self.course.state is State.PARKING and self.triggers.first is not None
+        self.guest.is_wanted = lambda: self.course.state is State.PARKING and self._must_turn_round()
         self.log = ParkLog(host.journal, host.events, vm.name, record)
         self.traffic = Traffic(
             vm.name, host.diversions(record.hardware), record.plan, settings, self.triggers, vm.intake
@@ -72,10 +72,15 @@ class Cycle:
         """Called between the small pieces of a park. Raises `TurnedRound` if the VM is wanted."""
         if not self.triggers.first and not self.log.record.groups:  # Frozen originals should not have to wait.
             self.host.admission.yield_to_wakes(lambda: self.triggers.first is not None)
+        if self._must_turn_round():
+            raise TurnedRound
+
+    def _must_turn_round(self) -> bool:
         if self.log.record.groups and not self.traffic.gate.copies_may_speak():
             self.triggers.wake_for("failure", STALLED)
-        if self.triggers.first:
-            raise TurnedRound
+        elif self.log.record.groups and time.monotonic() > self.guest.pause_by:
+            self.triggers.wake_for("failure", "a freeze so long that a gateway's watchdog could fire")
+        return self.triggers.first is not None
 
     @property
     def client_waits(self) -> bool:

@@ -42,11 +42,13 @@ class AgentGuest(Guest):
         """The agent counts its patience from each such request. Once that may have run out, nothing renews it."""
         asked_at = time.monotonic()
         answer = self._ask(request, reply, timeout_seconds)
-        if time.monotonic() < self.frozen_until:
+        has_frozen = self.frozen_until < math.inf or type(request) in (messages.Checkpoint, messages.CatchUp)
+        if has_frozen and time.monotonic() < self.frozen_until:
             self.frozen_until = asked_at + _LEASE_SECONDS
         return answer
 
     def note_paused(self, is_paused: bool) -> None:
+        self.pause_by = math.inf
         if time.monotonic() < self.frozen_until:
             self.frozen_until = math.inf if is_paused else time.monotonic() + _LEASE_SECONDS
 

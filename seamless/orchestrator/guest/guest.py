@@ -31,7 +31,8 @@ class Guest(abc.ABC):
     def __init__(self, hardware: Hardware) -> None:
         self.was_reset = False
         self.frozen_until = math.inf  # on the monotonic clock. Until then it has surely not thawed its originals.
-        self.is_wanted: Callable[[], bool] = lambda: False  # Somebody waits for its park to turn round.
+        self.pause_by = math.inf  # Any later, a watchdog could kill a frozen original.
+        self.is_wanted: Callable[[], bool] = lambda: False  # Its park must turn round, and soon.
         self.follow(hardware)
 
     def follow(self, hardware: Hardware) -> None:

@@ -20,6 +20,7 @@ from seamless.sink.file_cache import BYTES_PER_VM
 MOST_COPIES = 256  # processes, for one VM. An SSH login has two.
 MOST_FULL_COPIES = 32  # All of them together have at most this many times `copy_max`.
 _MOST_SOCKETS = 1000  # for one group
+_DHCP_CLIENT_PORTS = {"udp/68", "udp/546"}
 _WILDCARDS = ("0.0.0.0", "::")
 
 
@@ -148,6 +149,8 @@ def _obstacle(
     for rule, pattern in (rule_for(settings, process.name, process.unit) for process in members):
         if rule in ("guard", "ignore"):
             return f"it matches {pattern!r} in {rule}_processes"
+    if _DHCP_CLIENT_PORTS.issuperset(_ports(sockets)):
+        return "it is a DHCP client, which has nothing to answer"
     if (size := sum(process.private_bytes for process in members)) > settings.copy_max_bytes:
         return f"its {size // MIB} MiB of memory are more than copy_max ({settings.copy_max_bytes // MIB} MiB)"
     if sum({file.key: file.size_bytes for process in members for file in process.files}.values()) > BYTES_PER_VM // 2:

@@ -50,3 +50,4 @@ class Copy(Step):
             self.copies.copy_out(sink, group, choice, proceed)
             if group.token in choice.with_watchdog:
                 deadline = min(deadline, time.monotonic() + _MOST_COPYING_SECONDS)
+                self.guest.pause_by = min(self.guest.pause_by, time.monotonic() + ABANDONED_SECONDS)

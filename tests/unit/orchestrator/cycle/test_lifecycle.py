@@ -15,6 +15,7 @@ from seamless.linux import procfs
 from seamless.orchestrator.cycle import cycle as cycle_module
 from seamless.orchestrator.cycle import parked_monitor, strategies
 from seamless.orchestrator.cycle.cycle import Vm
+from seamless.orchestrator.cycle.steps import copy
 from seamless.orchestrator.guest import agent
 from seamless.protocol import guest
 from seamless.protocol.api import STRATEGIES
@@ -216,3 +217,28 @@ def test_a_park_that_the_guest_may_have_given_up_cannot_go_on(world, monkeypatch
         world.park("ram")
     world.assert_all_is_undone()
     assert fed == []
+
+
+def slow_down(world, monkeypatch, seconds_at):
+    """Each of those points takes that long, the first time."""
+    clock, lost = SimpleNamespace(**vars(time)), []
+    clock.monotonic = lambda: time.monotonic() + sum(lost)
+    for module in (agent, cycle_module, copy):
+        monkeypatch.setattr(module, "time", clock)
+    world.on_point = lambda name: lost.append(seconds_at.pop(name, 0))
+
+
+def test_a_slow_draft_is_no_stall_as_nothing_is_frozen_yet(world, monkeypatch):
+    slow_down(world, monkeypatch, delays := {"park.drafted": 2 * guest.ABANDONED_SECONDS})
+    world.park("ram")
+    assert (delays, world.machine.now) == ({}, "paused")
+
+
+@pytest.mark.parametrize("has_watchdog", [True, False])
+def test_a_slow_park_turns_round_before_a_frozen_gateways_watchdog_fires(world, monkeypatch, has_watchdog):
+    processes = tuple(replace(each, may_have_watchdog=has_watchdog) for each in world_module.INVENTORY.processes)
+    monkeypatch.setattr(world_module, "INVENTORY", replace(world_module.INVENTORY, processes=processes))
+    slow_down(world, monkeypatch, dict.fromkeys(("park.guard.before", "park.guard.after"), 40))
+    with pytest.raises(RolledBack, match="watchdog could fire") if has_watchdog else contextlib.nullcontext():
+        world.park("ram")
+    assert world.machine.now == ("running" if has_watchdog else "paused")

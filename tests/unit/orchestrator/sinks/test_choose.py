@@ -45,6 +45,7 @@ GUARDS = {
     "more than copy_max": (connection(22), {"process": {"private_bytes": 65 * MIB}}),
     "too large to send": (connection(22), {"process": {"files": (MappedFile("key", 600 * MIB, "", ()),)}}),
     "has a firewall": (bound(53), {"firewall": Firewall(filters=True)}),
+    "DHCP client": (bound(68), {}),
     "only listens": (listener(80), {}),
     "PID 1 is never frozen": (listener(22, (1,)), {}),
     "only the kernel": (listener(2049, ()), {}),
