@@ -10,9 +10,9 @@ import contextlib
 import os
 import re
 import threading
-import time
 
 from seamless.linux import procfs
+from seamless.protocol.patience import Patience
 
 _FREEZABLE = frozenset(
     ("ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "jfs", "nilfs2", "reiserfs", "gfs2", "ocfs2", "bcachefs")
@@ -29,13 +29,19 @@ class _Probe(threading.Thread):
     def __init__(self) -> None:
         super().__init__(name="fs-freeze", daemon=True)
         self.mount_point = ""
-        self.deadline = time.monotonic() + _PATIENCE_SECONDS
+        self.patience = Patience(_PATIENCE_SECONDS, lambda: not self._is_blocked())
 
     def run(self) -> None:
         for mount_points in _mount_points():
             for self.mount_point in mount_points:
                 if _begin_write(self.mount_point):
                     break
+
+    def _is_blocked(self) -> bool:
+        """In the kernel, and not merely short of a CPU."""
+        with contextlib.suppress(OSError):  # It has ended.
+            return procfs.fields(f"/proc/self/task/{self.native_id}/status")["State"].startswith("D")
+        return False
 
     def waits_for_thaw(self) -> bool:
         with contextlib.suppress(OSError):  # It has ended.
@@ -87,6 +93,6 @@ def _watch(probe: _Probe) -> tuple[str, ...]:
         frozen = probe.waits_for_thaw()  # Read first: a thread that is exiting may wait in the same function.
         if not probe.is_alive():
             return ()
-        if frozen or time.monotonic() > probe.deadline:
+        if frozen or not probe.patience.next_wait_seconds():
             state = "is frozen" if frozen else "is frozen or does not respond"
             return (f"the file system at {probe.mount_point[:_SHOWN_CHARACTERS]} {state}",)

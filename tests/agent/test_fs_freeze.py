@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 
 import pytest
 
@@ -53,6 +54,12 @@ def test_a_frozen_filesystem_inhibits_parking_until_it_is_thawed(with_own_filesy
         assert (os.stat(folder), os.listdir(folder)) == (before, ["lost+found"])
 
     assert not with_own_filesystem(check)
+
+
+def test_a_slow_guest_is_not_taken_for_a_frozen_one(monkeypatch):
+    monkeypatch.setattr(fs_freeze, "_PATIENCE_SECONDS", 0.6)
+    monkeypatch.setattr(fs_freeze, "_mount_points", lambda: time.sleep(1.5) or [])
+    assert frozen_filesystems() == ()
 
 
 def test_a_kernel_that_hides_what_a_thread_waits_for_only_delays_the_answer(with_own_filesystem, monkeypatch):
