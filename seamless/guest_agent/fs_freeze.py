@@ -40,7 +40,7 @@ class _Probe(threading.Thread):
     def _is_blocked(self) -> bool:
         """In the kernel, and not merely short of a CPU."""
         with contextlib.suppress(OSError):  # It has ended.
-            return procfs.fields(f"/proc/self/task/{self.native_id}/status")["State"].startswith("D")
+            return procfs.thread_state(self.native_id or 0) == "D"
         return False
 
     def waits_for_thaw(self) -> bool:

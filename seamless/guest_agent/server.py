@@ -92,7 +92,7 @@ class _Server:
 def _is_at_work() -> bool:
     """Of the main thread, and of the programs that it waits for."""
     pid, *descendants = procfs.family(os.getpid())
-    return procfs.thread_is_at_work(pid, pid) or procfs.is_at_work(descendants)
+    return procfs.thread_is_at_work(pid) or procfs.is_at_work(descendants)
 
 
 def _write(channel: int, data: bytes) -> None:

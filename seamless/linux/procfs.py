@@ -63,15 +63,24 @@ def start_time(pid: int) -> int:
         return 0
 
 
-def thread_is_at_work(pid: int, tid: int) -> bool:
+def thread_state(tid: int) -> str:
+    """The letter that `ps` shows."""
+    return text(f"/proc/{tid}/task/{tid}/stat").rpartition(")")[2][1]
+
+
+def are_all(tids: Iterable[int], state: str) -> bool:
+    return all(thread_state(tid) == state for tid in tids)
+
+
+def thread_is_at_work(tid: int) -> bool:
     """Whether it runs, or waits for a CPU or a disk."""
-    return text(f"/proc/{pid}/task/{tid}/stat").rpartition(")")[2][1] in "RD"
+    return thread_state(tid) in "RD"
 
 
 def is_at_work(pids: Iterable[int]) -> bool:
     for pid in pids:
         with contextlib.suppress(OSError):
-            if any(thread_is_at_work(pid, tid) for tid in threads(pid)):
+            if any(map(thread_is_at_work, threads(pid))):
                 return True
     return False
 

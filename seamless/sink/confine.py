@@ -1,7 +1,6 @@
 """Take a copy that CRIU left stopped, and put it under the seccomp filter before it runs an instruction of its own."""
 
 import mmap
-from collections.abc import Iterable
 
 from seamless.linux import procfs, ptrace
 from seamless.linux.libc import PAGE_BYTES, Call
@@ -18,7 +17,7 @@ _TIMESPEC_BYTES = 16
 
 def confine(copy: Restored, tids: list[int], memory: ProcessMemory, update: ProcessUpdate | None) -> int:
     """Returns the address of a timeout of zero, which the copy cannot overwrite."""
-    if len(tids) != len(copy.tids) or not wait_until(lambda: are_all(tids, "T"), 2, 0.001):
+    if len(tids) != len(copy.tids) or not wait_until(lambda: procfs.are_all(tids, "T"), 2, 0.001):
         raise SeamlessError("its copy was not left stopped")
     for tid in tids:
         ptrace.seize_stopped(tid, ptrace.O_TRACESECCOMP | ptrace.O_EXITKILL)
@@ -39,7 +38,3 @@ def confine(copy: Restored, tids: list[int], memory: ProcessMemory, update: Proc
     if update:
         catch_up.set_state(tids, memory, update)
     return address + PAGE_BYTES - _TIMESPEC_BYTES
-
-
-def are_all(tids: Iterable[int], state: str) -> bool:
-    return all(procfs.fields(f"/proc/{tid}/status")["State"].startswith(state) for tid in tids)

@@ -17,7 +17,7 @@ from seamless.protocol.state import ProcessDelta, ProcessUpdate, Span
 from seamless.protocol.tracer import Restored
 from seamless.sink import calls
 from seamless.sink.clock import Clock, timeout_of
-from seamless.sink.confine import are_all, confine
+from seamless.sink.confine import confine
 from seamless.sink.delta import Baseline
 from seamless.sink.sandbox import Network, Sandbox, Verdict
 from seamless.sink.trial import Trial
@@ -69,16 +69,10 @@ class Copy:
         threads = [ptrace.thread_state(tid, ptrace.registers(tid), tid) for tid in self.tids]
         pages = self._baseline.contents()
         self._trial = trial = Trial(self._clock, self._sandbox, self._memory, blocking)
-        still_looks = 0  # One could miss a thread that another has just woken.
         self.start()
-        while still_looks < 2 and time.monotonic() < deadline and not self.ended:
-            stops = [(tid, os.waitpid(tid, os.WNOHANG | ptrace.WAIT_ALL)) for tid in self._running]
-            for tid, (stopped, status) in stops:
-                if stopped:
-                    self.handle(tid, status)
-            is_still = not any(stopped for _, (stopped, _) in stops) and self.is_at_rest()
-            still_looks = still_looks + 1 if is_still else 0
-            os.sched_yield()
+        came_to_rest = self._try_out(trial, deadline)
+        while trial.held and not self.ended:
+            trial.release_soonest()
         self.halt()
         if self.ended:
             raise SeamlessError("its copy ended before it was started")
@@ -86,11 +80,27 @@ class Copy:
         for thread in threads:
             ptrace.set_thread_state(thread)
         self._trial, self._halted, self._brief_waits, self._clock.skipped_ns = None, {}, 0, 0
-        return trial.heartbeats if still_looks == 2 else None
+        return trial.heartbeats if came_to_rest else None
+
+    def _try_out(self, trial: Trial, deadline: float) -> bool:
+        still_looks = 0  # One could miss a thread that another has just woken.
+        while still_looks < 2 and time.monotonic() < deadline and not self.ended:
+            stops = [(tid, *os.waitpid(tid, os.WNOHANG | ptrace.WAIT_ALL)) for tid in self._running]
+            for tid, stopped, status in stops:
+                if stopped:
+                    self.handle(tid, status)
+            if any(stopped for _, stopped, _ in stops) or not procfs.are_all(self._running - set(trial.held), "S"):
+                still_looks = 0
+            elif trial.held:
+                trial.release_soonest()
+            else:
+                still_looks += 1
+            os.sched_yield()
+        return still_looks == 2
 
     def is_at_rest(self) -> bool:
         """Whether no thread runs, or waits for a CPU, the disk or the tracer."""
-        return are_all(self._running, "S")
+        return procfs.are_all(self._running, "S")
 
     def start(self) -> None:
         self._running = set(self.tids)
@@ -145,7 +155,8 @@ class Copy:
             ptrace.set_registers(tid, registers)
         elif not verdict.runs:
             return False
-        (ptrace_syscall if verdict.watch_result or tid in self._altered else ptrace_cont)(tid)
+        go_on = ptrace_syscall if verdict.watch_result or tid in self._altered else ptrace_cont
+        self._trial.resume(tid, go_on) if self._trial else go_on(tid)
         return True
 
     def _judge(self, name: str, arguments: Sequence[int], thread: int) -> Verdict:

@@ -1,10 +1,12 @@
 """Find out whether a gateway sends heartbeats of its own, which a copy whose clock stands still would never send.
 
 Before it starts, the copy is run ahead in time with nothing that it does allowed to take effect, and is then put back.
+Time moves only while all its threads wait, and then to the soonest timeout. If each thread moved the clock itself,
+one that ticks fast could use up the trial before another had had a CPU.
 """
 
 import errno
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from seamless.linux.memory import ProcessMemory
 from seamless.sink import calls
@@ -21,15 +23,31 @@ class Trial:
     def __init__(self, clock: Clock, sandbox: Sandbox, memory: ProcessMemory, blocking: Collection[int]) -> None:
         self._clock, self._sandbox, self._memory, self._blocking = clock, sandbox, memory, blocking
         self._timeouts = 0
+        self._asked_ns: int | None = None  # the timeout of the call that is being judged
+        self.held: dict[int, tuple[int, Callable[[int], object]]] = {}  # when each thread is due, and what resumes it
         self.heartbeats: dict[int, float] = {}  # for each socket's inode, after how many seconds the first came
 
     def skip(self, nanoseconds: int) -> bool:
-        """Let a timeout fall due at once, if it is within the trial. Steps grow, to get past a timer that ticks."""
+        """Whether this timeout is within the trial. Its call is then to end at once, and its thread waits here."""
         self._timeouts += 1
         if self._timeouts > _MOST_TIMEOUTS or max(nanoseconds, self._clock.skipped_ns) > _HORIZON_NS:
             return False
-        self._clock.skipped_ns += max(nanoseconds, self._clock.skipped_ns // 8)
+        self._asked_ns = nanoseconds
         return True
+
+    def resume(self, tid: int, go_on: Callable[[int], object]) -> None:
+        """After the thread's call has been judged."""
+        if self._asked_ns is None:
+            go_on(tid)
+        else:
+            self.held[tid], self._asked_ns = (self._clock.skipped_ns + self._asked_ns, go_on), None
+
+    def release_soonest(self) -> None:
+        """Steps grow, to get past a timer that ticks."""
+        tid = min(self.held, key=lambda tid: self.held[tid][0])
+        due_ns, go_on = self.held.pop(tid)
+        self._clock.skipped_ns = max(due_ns, self._clock.skipped_ns * 9 // 8)
+        go_on(tid)
 
     def judge(self, name: str, arguments: Sequence[int], thread: int) -> Verdict:
         inode = self._sandbox.sockets.get(arguments[0] % 2**32)
