@@ -167,8 +167,12 @@ def test_removing_the_package_wakes_the_vm_and_leaves_nothing_running(operator):
     operator.run(f"{APT} purge seamless")
     assert operator.run("virsh domstate web1") == "running"
     assert login.run("echo $$") == shell
-    left = "pgrep -af '[/]usr/lib/seamless|[s]leep infinity'; ls -d /usr/lib/seamless /sys/class/net/sl[io]-*"
-    eventually(lambda: not operator.run(f"set +e; sleep 5; {left} 2>/dev/null; true"), 180)
+    left = "pgrep -af '/usr/lib/seamles[s]|sleep infinit[y]'; ls -d /usr/lib/seamles[s] /sys/class/net/sl[io]-*"
+
+    def leftovers():
+        return operator.run(f"set +e; sleep 5; {left} 2>/dev/null; true")
+
+    eventually(lambda: not leftovers(), 180, leftovers)
 
 
 def test_the_clients_and_the_agents_packages_run(operator):
