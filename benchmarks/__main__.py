@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import crowd, large, release, servers, silence, sinks, wake
+from benchmarks import crowd, large, release, servers, silence, sinks, squeeze, wake
 from benchmarks.plot import plot
 from benchmarks.report import Report, summarise
 from seamless.lab import guests
@@ -22,6 +22,7 @@ SUITES: dict[str, Callable[[int], Report]] = {
     "sinks": sinks.measure,
     "release": release.measure,
     "silence": silence.measure,
+    "squeeze": squeeze.measure,
 }
 
 

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from seamless.cli.context import known_vms
+from seamless.cli.output import warn
 from seamless.protocol.errors import Refused
 
 app = typer.Typer(help="Work with the configuration file.", no_args_is_help=True)
@@ -19,11 +21,13 @@ def check(
 ) -> None:
     """Validate a configuration file and print the settings in effect."""
     try:
+        from seamless.config.doubts import doubts
         from seamless.config.file import CONFIG_VERSION, describe, describe_rule, load_config
     except ModuleNotFoundError as error:  # A client on a laptop lacks pydantic.
         raise Refused(f"checking a file needs {error.name}; install seamless-vm[host], or run this on a host") from None
 
     loaded = load_config(file)
+    warn(doubts(loaded, known_vms()))
     rules = [describe_rule(rule) for rule in loaded.rules]
     names = ("daemon", "sink_server", "fleet", "defaults")
     single = {name: describe(table) if (table := getattr(loaded, name)) else None for name in names}

@@ -31,3 +31,10 @@ def complete_vm(ctx: typer.Context, incomplete: str) -> list[str]:
 Vm = Annotated[str, typer.Argument(metavar="VM", help="Its name in libvirt.", autocompletion=complete_vm)]
 OptionalVm = Annotated[str | None, typer.Argument(metavar="[VM]", help="Only this VM.", autocompletion=complete_vm)]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def known_vms() -> list[str] | None:
+    """None if there is no daemon to ask."""
+    with suppress(SeamlessError):
+        return client().names()
+    return None

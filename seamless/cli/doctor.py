@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from seamless.cli.context import Json, OptionalVm, client
+from seamless.cli.context import Json, OptionalVm, client, known_vms
 from seamless.cli.on_host import ConfigOption, host_config, is_remote
 from seamless.cli.output import print_json
 from seamless.protocol.api import Finding
@@ -32,6 +32,7 @@ def doctor(context: typer.Context, vm: OptionalVm = None, config: ConfigOption =
 
 def _host_findings(context: typer.Context, path: Path | None) -> list[Finding]:
     try:
+        from seamless.config.doubts import doubts
         from seamless.config.file import DEFAULT_PATH
         from seamless.doctor.host import check_host
     except ModuleNotFoundError as error:
@@ -43,7 +44,7 @@ def _host_findings(context: typer.Context, path: Path | None) -> list[Finding]:
         # The other checks would look in the default places, which this host may not use.
         return [Finding("configuration", "problem", str(error), "correct the file; the other checks depend on it")]
     source = path or (DEFAULT_PATH if DEFAULT_PATH.exists() else f"the defaults, as there is no {DEFAULT_PATH}")
-    return [Finding("configuration", "ok", str(source)), *check_host(config)]
+    return [Finding("configuration", "ok", str(source)), *doubts(config, known_vms()), *check_host(config)]
 
 
 def _daemon_findings(vm: str | None) -> list[Finding]:

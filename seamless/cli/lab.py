@@ -8,10 +8,12 @@ from typing import Annotated
 
 import typer
 
+from seamless.config.quantities import parse_duration
 from seamless.lab import layout
 from seamless.protocol.errors import Refused
 
 app = typer.Typer(help="Run VMs, a daemon and a client host on this machine, in namespaces.", no_args_is_help=True)
+_SHORTEST_LEASE_SECONDS = 120
 
 
 class Network(enum.StrEnum):
@@ -29,6 +31,16 @@ def _require_lab() -> None:
         raise Refused("the lab is not up; run `seamless lab up`")
 
 
+def _lease_seconds(text: str) -> float:
+    try:
+        seconds = parse_duration(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--lease") from None
+    if seconds < _SHORTEST_LEASE_SECONDS:
+        raise typer.BadParameter("dnsmasq gives no lease of less than 2 minutes", param_hint="--lease")
+    return seconds
+
+
 def _say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
@@ -43,12 +55,18 @@ def up(
     hosts: Annotated[
         int, typer.Option(min=1, max=layout.MAX_HOSTS, metavar="N", help="How many hosts. The VMs start on host1.")
     ] = 1,
+    lease: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Give the guests their addresses by DHCP, for this long.")
+    ] = None,
 ) -> None:
     """Start VMs vm1… and a daemon."""
     from seamless.lab.bring_up import bring_up
 
+    lease_seconds = None if lease is None else _lease_seconds(lease)
     _require_root()
-    bring_up(vms, memory, package or [], network.value, _say, {12: "bookworm", 13: "trixie"}[debian], hosts)
+    bring_up(
+        vms, memory, package or [], network.value, _say, {12: "bookworm", 13: "trixie"}[debian], hosts, lease_seconds
+    )
     _say('The lab is up. Next: eval "$(seamless lab env)"; seamless park vm1')
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from seamless.protocol.api import Progress
+from seamless.protocol.api import Finding, Progress
 from seamless.protocol.codec import to_plain
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.text import printable
@@ -22,6 +22,11 @@ def say(line: str) -> None:
 
 def note(line: str) -> None:
     print(printable(line), file=sys.stderr, flush=True)
+
+
+def warn(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        note(f"warning: {finding.detail}; {finding.fix}")
 
 
 def show_progress(progress: Progress) -> None:

@@ -42,7 +42,8 @@ def park(
             say(f"{vm} is already parked." if status.state == "parked" else f"{vm} can be parked. Nothing was changed.")
         else:
             memory = f"{size(status.saved_bytes)} saved, {size(status.resident_bytes)} resident"
-            say(f"{vm} is {status.state} ({duration(time.monotonic() - began)}): {memory}.")
+            state = "squeezed" if status.is_squeezed else status.state
+            say(f"{vm} is {state} ({duration(time.monotonic() - began)}): {memory}.")
         for line in gateway_lines(status.gateways):
             say(line)
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from seamless.cli.context import Json, Vm, client
-from seamless.cli.output import print_json, print_table, say, table
+from seamless.cli.output import print_json, print_table, say, table, warn
 
 
 def policy(
@@ -34,6 +34,7 @@ def policy(
         raise typer.BadParameter(f"{repeated!r} is given more than once")
 
     result = client().policy(vm, dict(changes))
+    warn(result.warnings)
     if as_json:
         print_json(result)
         return
@@ -46,7 +47,7 @@ def policy(
 
 def reload(as_json: Json = False) -> None:
     """Have the daemon read its configuration again. If that is not valid, the old settings stay."""
-    client().reload()
+    warn(client().reload())
     if as_json:
         print_json({"reloaded": True})
     else:

@@ -41,6 +41,8 @@ def why(vm: Vm, as_json: Json = False) -> None:
     say(f"{explanation.name} is {explanation.state}: {explanation.reason}")
     if wake := explanation.last_wake:
         say(f"Last wake, at {moment(wake.at)}: {wake_summary(wake)}")
+    for advice in explanation.advice:
+        say(advice)
 
 
 def events(

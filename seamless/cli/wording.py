@@ -46,7 +46,7 @@ def vm_table(statuses: Sequence[VmStatus]) -> "Table":
     rows = [
         (
             status.name,
-            status.state,
+            "squeezed" if status.is_squeezed else status.state,
             size(status.memory_bytes),
             size(status.resident_bytes),
             size(status.saved_bytes) if status.saved_bytes else "-",

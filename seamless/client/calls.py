@@ -109,9 +109,9 @@ class Client:
         """The daemon's checks of one VM, as `seamless doctor` shows them."""
         return list(from_plain(tuple[Finding, ...], self._call("examine", vm=vm)))
 
-    def reload(self) -> None:
-        """Have the daemon read its configuration again. Only the operator may."""
-        self._call("reload")
+    def reload(self) -> list[Finding]:
+        """Have the daemon read its configuration again, and return its warnings. Only the operator may."""
+        return list(from_plain(tuple[Finding, ...], self._call("reload") or []))
 
     def events(self, vm: str | None = None, *, follow: bool = False) -> Generator[Event, None, None]:
         """The stored events, oldest first. With `follow`, then each new one until you close the generator."""

@@ -13,12 +13,13 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from seamless.config.settings import DaemonSettings, FleetSettings, SinkServerSettings, VmSettings
-from seamless.config.values import Pattern, key_name, likely
+from seamless.config.values import Pattern, Patterns, key_name, likely
 from seamless.protocol.errors import Refused
 
 T = TypeVar("T")
 DEFAULT_PATH = Path("/etc/seamless/seamless.toml")
 CONFIG_VERSION = 1
+_OBSERVED_IDLE_SECONDS = 900.0
 _SINGLE_TABLES = ("daemon", "defaults", "sink_server", "fleet")
 _TOP_LEVEL = ("version", *_SINGLE_TABLES, "vm")
 
@@ -28,7 +29,7 @@ _adapter = functools.cache(TypeAdapter)
 
 @dataclass(frozen=True)
 class _VmTable(VmSettings):
-    match: Pattern = ""
+    match: Patterns[Pattern] = ()
 
 
 _PLACES = {
@@ -44,8 +45,15 @@ _PLACES = {
 class VmRule:
     """One `[[vm]]` table."""
 
-    match: str
+    match: str  # one pattern or several, as text
     changes: Mapping[str, Any]  # by the field of `VmSettings`
+
+    @functools.cached_property
+    def patterns(self) -> tuple[str, ...]:
+        return _read(_VmTable, {"match": self.match}, ()).match or (self.match,)
+
+    def applies_to(self, name: str) -> bool:
+        return any(name == pattern or fnmatchcase(name, pattern) for pattern in (self.match, *self.patterns))
 
 
 @dataclass(frozen=True)
@@ -60,13 +68,16 @@ class Config:
         """The defaults, then each matching table in order, then the overrides of `seamless policy`."""
         changes: dict[str, Any] = {}
         for rule in self.rules:
-            if name == rule.match or fnmatchcase(name, rule.match):
+            if rule.applies_to(name):
                 changes.update(rule.changes)
         try:
             changes.update(_read_changes(VmSettings, overrides, ()))
         except _Mistake as mistake:
             raise Refused(str(mistake)) from None
-        return replace(self.defaults, **changes) if changes else self.defaults
+        settings = replace(self.defaults, **changes) if changes else self.defaults
+        if settings.observe_only and settings.idle_after_seconds is None:
+            return replace(settings, idle_after_seconds=_OBSERVED_IDLE_SECONDS)
+        return settings
 
 
 class _Mistake(Exception):
@@ -144,9 +155,10 @@ def _check_version(version: object) -> None:
 
 def _read_rule(table: dict[str, Any], where: _Table) -> VmRule:
     changes = _read_changes(_VmTable, table, where)
-    if "match" not in changes:
+    if not table.get("match"):
         raise _Mistake(where, "match", 'this [[vm]] table names no VM; add match = "NAME", or a pattern like "web-*"')
-    return VmRule(changes.pop("match"), changes)
+    patterns, typed = changes.pop("match"), table["match"]
+    return VmRule(typed.strip() if isinstance(typed, str) else describe(_VmTable(match=patterns))["match"], changes)
 
 
 def _keys(kind: Any) -> dict[str, str]:

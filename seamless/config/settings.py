@@ -9,11 +9,13 @@ from datetime import time
 from pathlib import Path
 
 from seamless.config import values as kind
-from seamless.config.values import BACKGROUND, HOUSEKEEPING, Many, OrOff
+from seamless.config.hours import Hours
+from seamless.config.values import BACKGROUND, HOUSEKEEPING, Many, OrOff, Patterns
 from seamless.protocol.api import DEFAULT_SOCKET
 
 KIB = 1 << 10
 MIB = 1 << 20
+NIGHT = Hours(time(2), time(5))
 RELOADABLE = ("log_level", "log_format", "max_concurrent_parks", "memory_reserve_bytes", "sample_interval_seconds")
 
 
@@ -98,18 +100,18 @@ class VmSettings(kind.Table):
     owners: Many[kind.Owner] = ()
     "Users, and groups after an `@`, who may see and control the VM"
     strategy: kind.StrategyName = "swap"
-    "`swap`, `ram` (pause only) or `disk` (libvirt's managed save)"
+    "`swap`, `ram` (pause only), `disk` (libvirt's managed save) or [`squeeze`](squeezing.md) (never pause)"
     copies: kind.Copies = "auto"
     "`on`, `off`, or `auto`: gateways are copied unless the VM has a non-root owner and its sink is on the host"
     sink_servers: Many[kind.SshAddress] = ()
     "Machines that may run the VM's sink, each `[user@]host[:port]`. A VM's owner cannot set this"
     copy_max_bytes: kind.Size = 64 * MIB
     "A gateway with more memory of its own is guarded instead"
-    guard_processes: Many[kind.Pattern] = ()
+    guard_processes: Patterns[kind.Pattern] = ()
     "Patterns of process or unit names that are never copied"
-    ignore_processes: Many[kind.ProcessPattern] = (BACKGROUND,)
+    ignore_processes: Patterns[kind.ProcessPattern] = (BACKGROUND,)
     "Patterns of those that get no copy, and whose work is [no use](automatic-parking.md#rules-by-process-or-unit)"
-    copy_processes: Many[kind.Pattern] = ()
+    copy_processes: Patterns[kind.Pattern] = ()
     "Exceptions to the two lists above"
     hold_deadline_seconds: kind.Deadline = 5.0
     "How long one gateway may stay frozen before its copy runs"
@@ -118,17 +120,19 @@ class VmSettings(kind.Table):
     idle_after_seconds: OrOff[kind.Period] = None
     "Park after this long without use"
     observe_only: kind.Boolean = False
-    "Report a `would_park` event instead of parking"
+    "Report a `would_park` event instead of parking. Without an `idle_after`, it assumes 15 minutes"
     ignore_sources: Many[kind.Network] = ()
     "Addresses and networks whose traffic neither keeps the VM awake nor wakes it"
-    probe_replies: Many[kind.Reply] = ()
-    "What the parked VM [answers those sources](#values)"
+    wake_sources: Many[kind.Network] = ()
+    "The only addresses and networks that may wake the VM with something new. With none, any may"
+    probe_replies: kind.Replies = ()
+    "What the parked VM [answers](#values) to `ignore_sources`"
     max_park_seconds: OrOff[kind.Period] = None
     "Wake after this long"
-    awake_hours: Many[kind.Hours] = ()
-    """Ranges such as `["09:00-17:00", "23:30-00:30"]`, each day, in the host's time zone"""
-    update_window: OrOff[kind.Hours] = (time(2), time(5))
-    "The hours, in the host's time zone, within which the VM wakes once a day for its updates, or `off`"
+    awake_hours: kind.ManyHours = ()
+    """Ranges such as `["Mon-Fri 08:00-18:00", "23:30-00:30"]`, in the host's time zone"""
+    update_window: OrOff[kind.Hours] = NIGHT
+    "The range, of the same kind, within which a parked VM wakes once for its updates, or `off`"
     busy_cpu_percent: kind.Percent = 10.0
     "Guest CPU load above this is use. `100%` is one core"
     busy_disk_bytes_per_second: kind.Rate = 64 * KIB
@@ -143,11 +147,11 @@ class VmSettings(kind.Table):
     "The largest payload of a keep-alive"
     heartbeat_max_bytes: OrOff[kind.Size] = None
     "The same for an [editor's heartbeat](automatic-parking.md#remote-editors) on `keepalive_ports`, such as `256 B`"
-    skip_timers: Many[kind.TimerPattern] = (HOUSEKEEPING,)
-    "Patterns of timers and cron jobs that the VM may sleep through"
-    wake_for: Many[kind.Pattern] = ()
+    skip_timers: Patterns[kind.TimerPattern] = (HOUSEKEEPING,)
+    "Patterns of timers, their services and cron jobs that the VM may sleep through"
+    wake_for: Patterns[kind.Pattern] = ()
     "Patterns that count although `skip_timers` matches them"
-    wake_lead_seconds: kind.Duration = 15.0
+    wake_lead_seconds: kind.Duration = 1.0
     "How long before due work the VM wakes"
     short_park_seconds: kind.Duration = 60.0
     "A park that ends sooner counts towards backing off; a longer one resets the count"

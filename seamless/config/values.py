@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import time
 from ipaddress import IPv4Network, IPv6Network, ip_address, ip_interface
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -25,6 +24,7 @@ from pydantic import (
     WrapValidator,
 )
 
+from seamless.config import hours, lists
 from seamless.config.quantities import parse_duration, parse_size, show_duration, show_size
 from seamless.protocol.api import STRATEGIES
 
@@ -97,10 +97,23 @@ def _read_or_off(value: object, read: Callable[[object], T]) -> T | None:
     return None if _text(value).lower() in ("off", "never", "false") else read(value)
 
 
-def _read_many(value: object, read: Callable[[object], T]) -> T:
-    if not isinstance(value, list):
-        value = [] if _text(value).lower() == "none" else [item for item in _text(value).split(",") if item.strip()]
-    return read(value)
+def _reading(continues: lists.Continues) -> WrapValidator:
+    def read(value: object, read_items: Callable[[object], T]) -> T:
+        items = value if isinstance(value, list) else lists.split(_text(value), continues)
+        if continues is lists.in_pattern:  # No name has a comma, so ["web1, web2"] is two of them.
+            parts = (lists.split(str(each), continues) if _is_names(each) else [each] for each in items)
+            items = [part for several in parts for part in several]
+        return read_items([] if lists.is_nothing(items) else items)
+
+    return WrapValidator(read)
+
+
+def _is_names(item: object) -> bool:
+    return isinstance(item, str) and "," in item and ": " not in item
+
+
+def _showing(continues: lists.Continues) -> WrapSerializer:
+    return WrapSerializer(lambda items, show: lists.join(show(items), continues))
 
 
 def _at_least(least_seconds: float) -> AfterValidator:
@@ -137,17 +150,6 @@ def _network(value: str) -> IPv4Network | IPv6Network:
     if int(interface.ip) != int(interface.network.network_address):
         raise ValueError(f'"{value}" could be a host or a network; write "{interface.ip}" or "{interface.network}"')
     return interface.network
-
-
-def _hours(value: str) -> tuple[time, time]:
-    clock = r"([01]?\d|2[0-3]|24(?=:00)):([0-5]\d)"
-    match = re.fullmatch(rf"{clock}\s*[-\N{{EN DASH}}]\s*{clock}", value)
-    if not match:
-        raise ValueError(f'"{value}" is not a range of hours; write it like "09:00-17:00", on the 24-hour clock')
-    start, end = time(int(match[1]) % 24, int(match[2])), time(int(match[3]) % 24, int(match[4]))
-    if start == end:
-        raise ValueError(f'"{value}" ends when it starts; to keep a VM awake all day, set idle_after to "off"')
-    return start, end
 
 
 def _listen_address(value: str) -> str:
@@ -216,9 +218,8 @@ _AS_TEXT = PlainSerializer(_text)
 OrOff = Annotated[
     T | None, WrapValidator(_read_or_off), WrapSerializer(lambda value, show: "off" if value is None else show(value))
 ]
-Many = Annotated[
-    tuple[T, ...], WrapValidator(_read_many), WrapSerializer(lambda items, show: ", ".join(show(items)) or "none")
-]
+Many = Annotated[tuple[T, ...], _reading(lists.never), _showing(lists.never)]
+Patterns = Annotated[tuple[T, ...], _reading(lists.in_pattern), _showing(lists.in_pattern)]
 Boolean = Annotated[bool, _expecting("true or false; write one of those"), _AS_TEXT]
 Count = Annotated[int, Field(ge=1, le=1000), _expecting("a count; write a whole number from 1 to 1000"), _AS_TEXT]
 Port = Annotated[int, Field(ge=1, le=65535), _expecting("a port; write a number from 1 to 65535"), _AS_TEXT]
@@ -231,7 +232,8 @@ Duration = Annotated[float, _read_by(parse_duration), PlainSerializer(show_durat
 Deadline = Annotated[Duration, _at_least(0.001)]
 Interval = Annotated[Duration, _at_least(0.1)]
 Period = Annotated[Duration, _at_least(1)]
-Hours = Annotated[tuple[time, time], _read_by(_hours), PlainSerializer(lambda ends: "{:%H:%M}-{:%H:%M}".format(*ends))]
+Hours = Annotated[hours.Hours, _read_by(hours.parse_hours), PlainSerializer(str)]
+ManyHours = Annotated[tuple[Hours, ...], _reading(lists.in_hours), _showing(lists.in_hours)]
 Text = Annotated[str, _read_by(str)]
 Word = Annotated[str, Field(pattern=r"^\S+$"), _expecting("a name; write one without spaces")]
 Pattern = Annotated[str, Field(pattern=r"^.+$"), _expecting('a name or pattern; write it like "web-*"')]
@@ -264,6 +266,7 @@ ListenAddress = Annotated[str, _read_by(_listen_address)]
 SshAddress = Annotated[str, _read_by(_ssh_address)]
 EtcdUrl = Annotated[str, _read_by(_etcd_url)]
 Reply = Annotated[ProbeReply, PlainValidator(_probe_reply), PlainSerializer(_show_probe_reply)]
+Replies = Annotated[tuple[Reply, ...], _reading(lists.in_reply), _showing(lists.in_reply)]
 LogLevel = Annotated[str, _one_of("debug", "info", "warning", "error")]
 LogFormat = Annotated[str, _one_of("text", "json")]
 StrategyName = Annotated[str, _one_of(*STRATEGIES)]

@@ -1,23 +1,26 @@
-"""When the guest's cron jobs next run."""
+"""When the guest's cron jobs next run, and how cron and atd are told that the clock has been set."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+import signal
+from collections.abc import Collection, Iterator
 from datetime import timezone, tzinfo
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
-from seamless.guest_agent.cron_times import CronTimes
+from seamless.guest_agent.cron_times import LOOK_MINUTES, CronTimes
+from seamless.linux import procfs
 from seamless.protocol.idle import Due
 
 # Cron sleeps up to 61 s on the monotonic clock, and sees that the wall clock was stepped only when that sleep ends.
-# After a step of more than three hours it makes up for nothing, so it must have looked before the job's minute.
+# SIGCHLD ends it. One that does not catch that signal, such as BusyBox's, must have been running for this long.
 LEAD_SECONDS = 65.0
 
-_STARTING_SECONDS = 5  # Cron starts a job a second or so into its minute.
+_STARTING_SECONDS = 2.5  # Cron starts a job one or two seconds into its minute.
+_MOST_DELAY_MINUTES = 1440
 _NAME_MAX_CHARACTERS = 240
 _NICKNAMES = {
     "@yearly": "0 0 1 1 *",
@@ -33,41 +36,73 @@ _SPOOLS = ("var/spool/cron/crontabs", "var/spool/cron/tabs", "var/spool/cron")
 _DROP_INS = {"cron": re.compile(r"[\w-]+"), "crond": re.compile(r"(?![.#]|.*(~|\.rpm(new|save|orig))$).+")}
 _ZONE_SETTING = re.compile(r"""CRON_TZ\s*=\s*["']?([^"']*)["']?""")
 _RUN_PARTS = re.compile(
-    r"(?:test -x /usr/sbin/anacron \|\| [({] )?(?:cd / && )?run-parts (?:--report )?/(etc/cron\.\w+)(?:; }| \))?"
+    r"(?:test -x /usr/sbin/anacron \|\| [({] )?"
+    r"(?:cd / && |nice )?run-parts (?:--report )?/(etc/cron\.\w+)(?:; }| \))?"
 )
+_DELAY_SETTING = re.compile(r"""RANDOM_DELAY\s*=\s*["']?(\d{1,4})["']?""")
+# Packages that have a timer, such as certbot, begin their cron lines like this.
+_UNLESS_SYSTEMD = re.compile(r"! +-[de] +/run/systemd/system\b(?!.*\belse\b)|-[de] +/run/systemd/system[ \]]*\|\|")
+_UNLESS_ANACRON = "test -x /usr/sbin/anacron ||"
 
 
 def cron_jobs(now: float, root: Path = Path("/")) -> list[Due]:
     """`now` is Unix time. Without a running cron daemon there are no jobs."""
-    daemon = _running_daemon(root)
-    if daemon is None:
+    pid, daemon = next(iter(running(_DROP_INS, root).items()), (0, ""))
+    if not daemon:
         return []
-    local_zone = _zone(root / "etc/localtime") or timezone.utc
+    own_zone, lead_seconds = local_zone(root), 0 if _catches_sigchld(pid, root) else LEAD_SECONDS
     due = []
     for path, has_user in _crontabs(root, daemon):
-        zone = local_zone
-        for line in _lines(path):
-            setting = _ZONE_SETTING.fullmatch(line)
-            if setting and daemon == "crond":  # Debian's cron only passes the variable on.
-                zone = _zone(root / "usr/share/zoneinfo" / setting[1].lstrip("/")) or local_zone
+        zone, most_minutes = own_zone, 0
+        for line in lines_of(path):
+            # Debian's cron only passes these variables on.
+            if daemon == "crond" and (setting := _ZONE_SETTING.fullmatch(line)):
+                zone = _zone(root / "usr/share/zoneinfo" / setting[1].lstrip("/")) or own_zone
+            elif daemon == "crond" and (setting := _DELAY_SETTING.fullmatch(line)):
+                most_minutes = min(int(setting[1]), _MOST_DELAY_MINUTES)
             job = _job(line, has_user)
-            if job is None or _runs_an_empty_directory(job[1], root):
-                continue
-            times, command = job
-            moment = times.next_after(now - _STARTING_SECONDS, zone)
-            if moment is not None:
-                name = f"/{path.relative_to(root)}: {command}"[:_NAME_MAX_CHARACTERS]
-                due.append(Due("cron", name, max(0.0, moment - now), LEAD_SECONDS))
+            if job and not does_nothing(job[1], root) and (moment := _next_run(job[0], now, zone, most_minutes)):
+                due.append(Due("cron", job_name(path, job[1], root), max(0.0, moment - now), lead_seconds))
     return due
 
 
-def _running_daemon(root: Path) -> str | None:
+def _next_run(times: CronTimes, now: float, zone: tzinfo, most_minutes: int) -> float | None:
+    delays = [60 * minutes for minutes in (*range(0, most_minutes, LOOK_MINUTES), most_minutes)]
+    moments = ((times.next_after(now - _STARTING_SECONDS - delay, zone), delay) for delay in delays)
+    return min((moment + delay for moment, delay in moments if moment), default=None)
+
+
+def tell_the_time(root: Path = Path("/")) -> None:
+    """After the wall clock was stepped. SIGHUP is what `at` itself sends."""
+    for pid, daemon in running((*_DROP_INS, "atd"), root).items():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGHUP if daemon == "atd" else signal.SIGCHLD)
+
+
+def running(names: Collection[str], root: Path) -> dict[int, str]:
+    """The daemons with these names: not the children in which they run their jobs."""
+    found = {}
     for pid in filter(str.isdecimal, os.listdir(root / "proc")):
         with contextlib.suppress(OSError):
-            name = (root / "proc" / pid / "comm").read_text(errors="replace").strip()
-            if name in _DROP_INS:
-                return name
-    return None
+            if (name := procfs.text(f"{root}/proc/{pid}/comm").strip()) in names:
+                status = procfs.fields(f"{root}/proc/{pid}/status")
+                if procfs.text(f"{root}/proc/{status['PPid']}/comm").strip() != name:
+                    found[int(pid)] = name
+    return found
+
+
+def _catches_sigchld(pid: int, root: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(int(procfs.fields(f"{root}/proc/{pid}/status")["SigCgt"], 16) >> signal.SIGCHLD - 1 & 1)
+    return False
+
+
+def job_name(path: Path, command: str, root: Path) -> str:
+    return f"/{path.relative_to(root)}: {command}"[:_NAME_MAX_CHARACTERS]
+
+
+def local_zone(root: Path) -> tzinfo:
+    return _zone(root / "etc/localtime") or timezone.utc
 
 
 def _zone(path: Path) -> tzinfo | None:
@@ -90,7 +125,7 @@ def _crontabs(root: Path, daemon: str) -> Iterator[tuple[Path, bool]]:
                 yield path, False
 
 
-def _lines(path: Path) -> list[str]:
+def lines_of(path: Path) -> list[str]:
     with contextlib.suppress(OSError):
         if path.is_file():
             return [line.strip() for line in path.read_text(encoding="utf-8", errors="replace").split("\n")]
@@ -109,7 +144,11 @@ def _job(line: str, has_user: bool) -> tuple[CronTimes, str] | None:
         return None
 
 
-def _runs_an_empty_directory(command: str, root: Path) -> bool:
-    """A stock crontab runs /etc/cron.hourly, which is usually empty, and no reason to wake every hour."""
+def does_nothing(command: str, root: Path) -> bool:
+    """Stock crontabs have lines that leave their work to systemd or anacron, or that run an empty directory."""
+    if _UNLESS_SYSTEMD.search(command) and (root / "run/systemd/system").is_dir():
+        return True
+    if command.startswith(_UNLESS_ANACRON) and os.access(root / "usr/sbin/anacron", os.X_OK):
+        return True
     match = _RUN_PARTS.fullmatch(command)
     return match is not None and all(path.name.startswith(".") for path in root.glob(f"{match[1]}/*"))

@@ -9,6 +9,8 @@ from datetime import date, datetime, timedelta, tzinfo
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _WEEKDAYS = ("sun", "mon", "tue", "wed", "thu", "fri", "sat")
 _HORIZON_DAYS = 4 * 366  # reaches the next 29 February
+# cronie picks some times in secret. It makes up for the last five minutes, so a look this often finds any of them.
+LOOK_MINUTES = 4
 _CLOCK_CHANGE = timedelta(hours=1)
 
 
@@ -27,7 +29,7 @@ class CronTimes:
         """Raises `ValueError` for what cron would reject."""
         minute, hour, day, month, weekday = fields
         return cls(
-            minutes=_values(minute, 0, 59),
+            minutes=_values(minute, 0, 59, secret_stride=LOOK_MINUTES),
             hours=_values(hour, 0, 23),
             days=_values(day, 1, 31),
             months=_values(month, 1, 12, _MONTHS),
@@ -70,7 +72,7 @@ def _instants(local: datetime, zone: tzinfo) -> tuple[float, float]:
         local += timedelta(minutes=1)
 
 
-def _values(field: str, low: int, high: int, names: Sequence[str] = ()) -> tuple[int, ...]:
+def _values(field: str, low: int, high: int, names: Sequence[str] = (), secret_stride: int = 1) -> tuple[int, ...]:
     def number(word: str) -> int:
         return names.index(word[:3]) + low if word[:3] in names else int(word)
 
@@ -93,5 +95,5 @@ def _values(field: str, low: int, high: int, names: Sequence[str] = ()) -> tuple
         stride = int(step) if slash else 1
         if not low <= first <= last <= high or stride < 1:
             raise ValueError(f"{part} is not within {low}-{high}")
-        values.update(range(first, last + 1, stride))
+        values.update([*range(first, last, secret_stride), last] if "~" in span else range(first, last + 1, stride))
     return tuple(sorted(values))

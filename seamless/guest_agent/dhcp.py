@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
+import re
 import signal
 import socket
 from collections.abc import Iterable
@@ -12,12 +14,13 @@ from pathlib import Path
 from typing import Optional
 
 from seamless.guest_agent.real_time import Parks
-from seamless.linux.address_lifetimes import ExpiringAddress
+from seamless.linux.address_lifetimes import Address
 from seamless.linux.programs import run
 from seamless.linux.systemd import environment_for_children
 
 CLIENT_PORT = 68
-_RETRY_SECONDS = 60
+_NO_SERVER = "192.0.2.0"
+_RENEWING_SECONDS, _RETRY_SECONDS = 15, 60
 _ROUNDING_SECONDS = 2.5  # The client and the kernel each round a lifetime to whole seconds.
 
 
@@ -30,29 +33,47 @@ class Lease:
     expires_at: float
     asked_at: Optional[float] = None  # when the agent last asked the client to renew
 
-    def renewal_in_seconds(self, parks: Parks, now: float) -> float:
-        """Until half of the lease has passed in real time, RFC 2131's default."""
-        return (self.expires_at - self.granted_at) / 2 - parks.seconds_since(self.granted_at, now)
+    def due_in_seconds(self, parks: Parks, now: float) -> float:
+        """In real time. First at half of the lease, RFC 2131's default, and then each time that a quarter of the rest
+        has passed: a client may go by a later time of its own, and the server may be down."""
+        length, age = self.expires_at - self.granted_at, parks.seconds_since(self.granted_at, now)
+        if self.asked_at is None:
+            return length / 2 - age
+        waited = parks.seconds_since(self.asked_at, now)
+        return max(_RETRY_SECONDS, abs(length - age + waited) / 4) - waited
+
+    def is_being_renewed(self, parks: Parks, now: float) -> bool:
+        return self.asked_at is not None and parks.seconds_since(self.asked_at, now) < _RENEWING_SECONDS
 
     def ask_in_seconds(self, parks: Parks, now: float) -> float | None:
         """None while no park has put the client's own clock back."""
-        if not parks.slept_since(self.granted_at):
-            return None
-        if self.asked_at is not None:
-            return self.asked_at + _RETRY_SECONDS - now
-        return self.renewal_in_seconds(parks, now)
+        return self.due_in_seconds(parks, now) if parks.slept_since(self.granted_at) else None
 
 
-def current_leases(addresses: Iterable[ExpiringAddress], known: Iterable[Lease]) -> tuple[Lease, ...]:
+def current_leases(addresses: Iterable[Address], known: Iterable[Lease], root: Path = Path("/")) -> tuple[Lease, ...]:
     """Clients also rewrite an address without renewing it, so a lease is new only if its end has moved."""
     by_address = {(lease.index, lease.address): lease for lease in known}
     leases = []
     for each in addresses:
+        expires_at = each.expires_at if each.expires_at < math.inf else each.updated_at + _hidden_seconds(each, root)
+        if expires_at == math.inf:
+            continue
         lease = by_address.get((each.index, each.address))
-        if lease is None or abs(lease.expires_at - each.expires_at) > _ROUNDING_SECONDS:
-            lease = Lease(each.index, each.interface, each.address, each.updated_at, each.expires_at)
+        if lease is None or abs(lease.expires_at - expires_at) > _ROUNDING_SECONDS:
+            lease = Lease(each.index, each.interface, each.address, each.updated_at, expires_at)
         leases.append(lease)
     return tuple(leases)
+
+
+def _hidden_seconds(address: Address, root: Path) -> float:
+    """With `KeepConfiguration`, systemd-networkd makes a leased address permanent. It sets it again at each renewal."""
+    with contextlib.suppress(OSError):
+        lease = dict(
+            re.findall(r"^(\w+)=(.*)", (root / f"run/systemd/netif/leases/{address.index}").read_text(), re.MULTILINE)
+        )
+        if lease.get("ADDRESS") == address.address and lease.get("LIFETIME", "").isdecimal():
+            return int(lease["LIFETIME"])
+    return math.inf
 
 
 def ask_to_renew(lease: Lease, root: Path = Path("/")) -> None:
@@ -62,7 +83,10 @@ def ask_to_renew(lease: Lease, root: Path = Path("/")) -> None:
     elif dhcpcd is not None:
         os.kill(dhcpcd, signal.SIGUSR1)  # as `dhcpcd --renew` does, which might also start a second dhcpcd
     elif _is_managed_by_network_manager(lease.index, root):
-        run("nmcli", "device", "reapply", lease.interface, env=environment_for_children())
+        # It has no such command, but asks again when an IPv4 setting changes. This change means nothing, and is undone.
+        for sign in "+-":
+            change = (f"{sign}ipv4.dhcp-reject-servers", _NO_SERVER)
+            run("nmcli", "device", "modify", lease.interface, *change, env=environment_for_children())
     else:
         # dhclient has no such command. Its timers go by the wall clock, and it looks at them after each packet.
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from seamless.guest_agent.process_table import Member, read_stat
+from seamless.guest_agent.process_table import Member, child_faults, read_stat
 from seamless.linux import procfs
 
 _CONTAINER_SCOPES = ("docker-", "libpod-", "cri-containerd-", "nerdctl-", "crio-")
@@ -101,19 +100,12 @@ class IgnoredLoad:
             if cgroup not in cgroups and members[inside[0]].unit.startswith(_CONTAINER_SCOPES):
                 runtimes = {members[pid].parent for pid in inside if members[pid].parent in pids} - set(inside)
                 if runtimes:
-                    faults = self._child_faults(runtimes)
+                    faults = child_faults(self._root, runtimes)
                     container = containers[cgroup] = self._containers.get(cgroup) or _Container(faults)
                     ignored += container.forgive(growth(cgroup), faults, entering, now - self._measured_at)
         self._totals, self._unit_loads, self._containers = totals, unit_loads, containers
         self._pids, self._measured_at = members.keys(), now
         return ignored
-
-    def _child_faults(self, pids: Collection[int]) -> int:
-        faults = 0
-        for pid in pids:
-            with contextlib.suppress(OSError, IndexError):
-                faults += read_stat(self._root, pid).child_faults
-        return faults
 
     def _of_cgroup(self, cgroup: str, pids: Collection[int]) -> Load:
         folder = f"{self._root}/sys/fs/cgroup{cgroup}"

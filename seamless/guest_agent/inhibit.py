@@ -1,11 +1,12 @@
 """Inhibitors: processes in the guest that keep it from being parked.
 
 An inhibitor is a name in the abstract unix socket namespace. Any user can bind one, even before the agent has
-started, and the kernel drops it with its process, so nothing stale is ever left.
+started, and the kernel drops it with its process, so nothing stale is ever left. Those of systemd-inhibit(1) count too.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import socket
@@ -21,9 +22,14 @@ _MAX_REPORTED = 32
 _NOT_EXECUTABLE, _NOT_FOUND, _SIGNALLED = 126, 127, 128  # the shell's exit statuses
 
 
-def inhibitors(root: Path = Path("/")) -> tuple[str, ...]:
-    """Each as `REASON (pid N)`."""
+def inhibitors(root: Path = Path("/"), against: Sequence[str] = ("sleep",)) -> tuple[str, ...]:
+    """Each as `REASON (pid N)`. logind's count if they block one of `against`; NetworkManager's only delay it."""
     found = []
+    for path in (root / "run/systemd/inhibit").glob("*[0-9]"):
+        with contextlib.suppress(OSError):  # It has just ended.
+            lock = dict(line.partition("=")[::2] for line in path.read_text(errors="replace").split("\n"))
+            if lock.get("MODE", "").startswith("block") and set(lock.get("WHAT", "").split(":")) & set(against):
+                found.append(f"{lock.get('WHY', '')[:_NAME_MAX_BYTES]} (pid {lock.get('PID', '')})")
     for line in (root / "proc/net/unix").read_bytes().split(b"\n"):
         _, marker, name = line.partition(b" @" + _PREFIX)
         if marker:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,9 @@ class Stat:
     in_kernel: bool
     cpu_seconds: float  # its own
     child_faults: int  # grows whenever it reaps a child, however short that child's life was
+    terminal: int  # the device's number; 0 for none
+    in_foreground: bool
+    started_at: float  # on the clock of CLOCK_BOOTTIME
 
 
 @dataclass(frozen=True)
@@ -28,14 +32,32 @@ class Member:
     parent: int
     unit: str
     cgroup: str  # the unit's, below the root of the hierarchy
+    terminal: int = 0
+    network: str = ""  # its namespace
 
 
 def read_stat(root: Path, pid: int) -> Stat:
     head, _, tail = procfs.text(f"{root}/proc/{pid}/stat").rpartition(")")
     fields = tail.split()
-    cpu_seconds = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-    in_kernel = bool(int(fields[6]) & _KERNEL_THREAD)
-    return Stat(head.partition("(")[2], int(fields[1]), in_kernel, cpu_seconds, int(fields[8]))
+    ticks = os.sysconf("SC_CLK_TCK")
+    return Stat(
+        name=head.partition("(")[2],
+        parent=int(fields[1]),
+        in_kernel=bool(int(fields[6]) & _KERNEL_THREAD),
+        cpu_seconds=(int(fields[11]) + int(fields[12])) / ticks,
+        child_faults=int(fields[8]),
+        terminal=int(fields[4]),
+        in_foreground=fields[2] == fields[5],
+        started_at=int(fields[19]) / ticks,
+    )
+
+
+def child_faults(root: Path, pids: Iterable[int]) -> int:
+    faults = 0
+    for pid in pids:
+        with contextlib.suppress(OSError, IndexError):
+            faults += read_stat(root, pid).child_faults
+    return faults
 
 
 class ProcessTable:
@@ -67,4 +89,5 @@ class ProcessTable:
         parts = next((line[3:] for line in lines if line.startswith("0::")), "").split("/")
         while parts and not parts[-1].endswith((".service", ".scope")):
             parts.pop()
-        return Member(stat.name, stat.parent, parts[-1] if parts else "", "/".join(parts))
+        network = os.path.basename(os.path.realpath(f"{self._root}/proc/{pid}/ns/net"))
+        return Member(stat.name, stat.parent, parts[-1] if parts else "", "/".join(parts), stat.terminal, network)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import time
 from typing import Any, Callable
 
@@ -16,6 +15,7 @@ from seamless.guest_agent.head_start import HeadStart
 from seamless.guest_agent.priority import AGENT_PRIORITY, hurry, relax
 from seamless.guest_agent.probing import probe_peers
 from seamless.guest_agent.usage import inhibitors, measure_usage
+from seamless.guest_agent.whereabouts import identify
 from seamless.linux import procfs
 from seamless.protocol import guest, idle
 from seamless.protocol.errors import Refused, SeamlessError
@@ -57,6 +57,8 @@ class Requests:
             guest.Finish: done(self._finish),
             idle.GetUsage: lambda request: measure_usage(request.ignore),
             idle.GetSchedule: _schedule,
+            idle.Identify: identify,
+            idle.StartUpdates: done(lambda _: schedule.start_updates()),
         }
 
     def _set_clock(self, request: guest.SetClock) -> None:
@@ -119,7 +121,7 @@ class Requests:
         if not self._finished:  # The daemon repeats a request whose answer is late.
             self._finished = True
             hooks.after_wake()
-            threading.Thread(target=schedule.catch_up, args=(request.slept_seconds,), daemon=True).start()
+            schedule.catch_up(request.slept_seconds, request.for_work)
 
     def _activity(self) -> str:
         for group in groups.frozen_groups():

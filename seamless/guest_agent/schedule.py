@@ -11,15 +11,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from seamless.guest_agent import dhcp, timers
-from seamless.guest_agent.cron import cron_jobs
+from seamless.guest_agent import cron, dhcp, other_jobs, timers
+from seamless.guest_agent.emulation import fixed_addresses
 from seamless.guest_agent.real_time import Park, Parks, recall, remember
-from seamless.linux.address_lifetimes import expiring_addresses
+from seamless.linux.address_lifetimes import ipv4_addresses
 from seamless.protocol.errors import SeamlessError
-from seamless.protocol.idle import Due, Schedule
+from seamless.protocol.idle import REFRESH_UNITS, UPGRADE_UNITS, Due, Schedule
 
 _SETTLE_SECONDS = 2.0  # The request that woke the VM comes first.
 _RETRY_SECONDS = 30.0
+_STARTING_SECONDS = 10.0  # for a unit that a timer has triggered to have a process
+_DAY_SECONDS = 86400
 _MAX_ENTRIES = 1000
 _log = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ class Scheduler:
         self._parks_file = root / "run/seamless-agent/parks"
         self._chores_file = root / "run/seamless-agent/chores"
         self._lock = threading.Lock()
+        self.timer_units: frozenset[str] = frozenset()  # as last seen
 
     def record_park(self, slept_seconds: float) -> None:
         park = Park(time.monotonic(), max(0.0, slept_seconds))
@@ -50,16 +53,17 @@ class Scheduler:
         with self._lock:
             waiting, chores, parks = self._survey()
         wall, now = time.time(), time.monotonic()
-        due = cron_jobs(wall, self._root)
+        due = [*cron.cron_jobs(wall, self._root), *other_jobs.at_jobs(wall, self._root)]
         for timer in waiting:
-            late = timer.late_in_seconds(parks, now, chores.started_at.get(timer.name))
-            seconds = min(late, timer.systemd_in_seconds(wall, now))
+            late = timer.late_in_seconds(parks, now, chores.started_at.get(timer.full_name))
+            is_starting = timer.running_since is not None and now - timer.running_since < _STARTING_SECONDS
+            seconds = 0 if is_starting else min(late, timer.systemd_in_seconds(wall, now))
             if seconds < math.inf:
-                due.append(Due("timer", timer.name, max(0.0, seconds)))
+                due.append(Due("timer", timer.full_name, max(0.0, seconds), unit=timer.unit))
+        due += list(other_jobs.anacron_jobs(wall, due, self._root))
         for lease in chores.leases:
-            due.append(
-                Due("dhcp", f"{lease.interface} {lease.address}", max(0.0, lease.renewal_in_seconds(parks, now)))
-            )
+            seconds = 0 if lease.is_being_renewed(parks, now) else lease.due_in_seconds(parks, now)
+            due.append(Due("dhcp", f"{lease.interface} {lease.address}", max(0.0, seconds)))
         due.sort(key=lambda each: each.in_seconds - each.lead_seconds)
         return Schedule(tuple(due[:_MAX_ENTRIES])), _next_chore_in_seconds(waiting, chores, parks)
 
@@ -76,20 +80,29 @@ class Scheduler:
                     with _logged(f"renew the lease on {lease.interface}"):
                         dhcp.ask_to_renew(lease, self._root)
             for timer in waiting:
-                if timer.late_in_seconds(parks, now, started_at.get(timer.name)) <= 0:
-                    started_at[timer.name] = now
+                if timer.late_in_seconds(parks, now, started_at.get(timer.full_name)) <= 0:
+                    started_at[timer.full_name] = now
                     with _logged(f"start {timer.unit} for {timer.name}"):
-                        timers.start_unit(timer)
+                        timers.start_units(timer.user, timer.unit)
                         if timer.is_spent(parks, now):
                             timers.stop_timer(timer)
             chores = _Chores(started_at, tuple(leases))
             remember(chores, self._chores_file)
         return _next_chore_in_seconds(waiting, chores, parks)
 
+    def start_updates(self) -> None:
+        """Their timers have random delays of hours, which systemd draws anew whenever the clock is set."""
+        with self._lock:
+            _, _, parks = self._survey()
+        units = self.timer_units.intersection((*REFRESH_UNITS, *UPGRADE_UNITS))
+        if units and parks.parks and parks.seconds_since(parks.parks[-1].at, time.monotonic()) < _DAY_SECONDS:
+            timers.start_units("", *sorted(units))  # Together, so that systemd puts the refresh first.
+
     def _survey(self) -> tuple[list[timers.Timer], _Chores, Parks]:
-        waiting = timers.waiting_timers() if (self._root / "run/systemd/system").is_dir() else []
+        waiting = timers.active_timers(self._root) if (self._root / "run/systemd/system").is_dir() else []
+        self.timer_units = frozenset(timer.unit for timer in waiting)
         known = recall(_Chores, self._chores_file)
-        chores = replace(known, leases=dhcp.current_leases(expiring_addresses(), known.leases))
+        chores = replace(known, leases=dhcp.current_leases(ipv4_addresses(), known.leases, self._root))
         if chores != known:
             remember(chores, self._chores_file)
         return waiting, chores, recall(Parks, self._parks_file)
@@ -97,7 +110,7 @@ class Scheduler:
 
 def _next_chore_in_seconds(waiting: list[timers.Timer], chores: _Chores, parks: Parks) -> float:
     now = time.monotonic()
-    starts = [timer.late_in_seconds(parks, now, chores.started_at.get(timer.name)) for timer in waiting]
+    starts = [timer.late_in_seconds(parks, now, chores.started_at.get(timer.full_name)) for timer in waiting]
     renewals = [lease.ask_in_seconds(parks, now) for lease in chores.leases]
     return min([*starts, *(seconds for seconds in renewals if seconds is not None)], default=math.inf)
 
@@ -134,7 +147,8 @@ class _Alarm:
                     self._changed.wait(min(self._at - time.monotonic(), 86400))
                 self._at = math.inf
             seconds = _RETRY_SECONDS
-            with _logged("catch up after the wake"):
+            with _logged("catch up after the wake"), fixed_addresses():
+                cron.tell_the_time()
                 seconds = self._scheduler.do_chores()
             self.ring_within(seconds)
 
@@ -153,17 +167,22 @@ def read_schedule() -> Schedule:
     return schedule
 
 
-def catch_up(slept_seconds: float) -> None:
+def timer_units() -> frozenset[str]:
+    return _SCHEDULER.timer_units
+
+
+def start_updates() -> None:
+    _SCHEDULER.start_updates()
+
+
+def catch_up(slept_seconds: float, for_work: bool = False) -> None:
     """Record a park that has just ended, and from now on do in real time what the guest's clocks would do late.
 
     Returns at once. The host wakes a VM shortly before its work is due, so a thread waits for that moment.
 
     Monotonic timers count parked time. When one is due the agent starts its unit, once however many periods
     have passed. That start re-arms `OnUnitActiveSec=` and `OnUnitInactiveSec=`. A timer with nothing left to do
-    is stopped, or systemd would run its job a second time. Calendar timers and cron follow the wall clock unaided.
-
-    A DHCP client is asked to renew at half of its lease, and each minute from then on. The lease stays due until it
-    is renewed, so a client that does not react keeps the VM awake until its own clock gets there.
+    is stopped, or systemd would run its job a second time. Calendar timers follow the wall clock unaided.
     """
     _SCHEDULER.record_park(slept_seconds)
-    _ALARM.ring_within(_SETTLE_SECONDS)
+    _ALARM.ring_within(0 if for_work else _SETTLE_SECONDS)

@@ -28,7 +28,7 @@ _STUCK_SECONDS = 45
 # These do not show that the daemon knows of the frozen gateways. After a revert to a snapshot it does not.
 _ASKED_OUTSIDE_PARKS = frozenset(kind.__name__ for kind in (guest.Hello, idle.GetUsage))
 _ASKED_OF_ANY_GUEST = _ASKED_OUTSIDE_PARKS | {
-    kind.__name__ for kind in (guest.Discover, guest.GetMemory, idle.GetSchedule)
+    kind.__name__ for kind in (guest.Discover, guest.GetMemory, idle.GetSchedule, idle.Identify, idle.StartUpdates)
 }
 
 

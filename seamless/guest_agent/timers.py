@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
+import pwd
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
 
 from seamless.guest_agent.real_time import Parks
 from seamless.linux.programs import run
 from seamless.linux.systemd import environment_for_children
 
 _PROPERTIES = "Id,Unit,SubState,NextElapseUSecRealtime,NextElapseUSecMonotonic,LastTriggerUSecMonotonic,TimersMonotonic"
+_USERS_FOLDERS = (".config/systemd/user", ".local/share/systemd/user")
 _TRIGGER = re.compile(r"^TimersMonotonic=\{ (\w+)=(.+?) ; next_elapse=(.+?) \}", re.MULTILINE)
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
 _SPAN_PART = re.compile(r"([\d.]+)(y|month|w|d|h|min|ms|us|μs|s)")
@@ -46,6 +53,12 @@ class Timer:
     monotonic_at: float  # systemd's own deadline, its random delay included
     countdowns: tuple[Countdown, ...]
     recurs: bool
+    user: str = ""  # whose manager has it, if not the system's
+    running_since: float | None = None  # on the monotonic clock, unless it waits
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.user}/{self.name}" if self.user else self.name
 
     def systemd_in_seconds(self, wall: float, now: float) -> float:
         """Until systemd itself starts the unit, if the guest keeps running."""
@@ -67,24 +80,37 @@ class Timer:
         return not self.recurs and all(parks.seconds_since(each.since, now) >= each.seconds for each in self.countdowns)
 
 
-def waiting_timers() -> list[Timer]:
-    return parse_timers(_systemctl("show", f"--property={_PROPERTIES}", "*.timer"))
+def active_timers(root: Path = Path("/")) -> list[Timer]:
+    show = ("show", f"--property={_PROPERTIES}", "*.timer")
+    return [timer for user in ("", *_users_with_timers(root)) for timer in parse_timers(_systemctl(user, *show), user)]
 
 
-def start_unit(timer: Timer) -> None:
-    _systemctl("start", "--no-block", "--", timer.unit)
+def _users_with_timers(root: Path) -> Iterator[str]:
+    """Asking a manager takes a while, so only those are asked that have a timer's file, apart from the packages'."""
+    for manager in root.glob("run/user/*/systemd"):
+        with contextlib.suppress(KeyError, ValueError):
+            user = pwd.getpwuid(int(manager.parent.name))
+            homes = (root / user.pw_dir.lstrip("/") / folder for folder in _USERS_FOLDERS)
+            folders = (manager, root / "etc/systemd/user", *homes)
+            files = itertools.chain(*(folder.glob(each) for folder in folders for each in ("*.timer", "*/*.timer")))
+            if (manager / "private").is_socket() and any(files):
+                yield user.pw_name
+
+
+def start_units(user: str, *units: str) -> None:
+    _systemctl(user, "start", "--no-block", "--", *units)
 
 
 def stop_timer(timer: Timer) -> None:
-    _systemctl("stop", "--no-block", "--", timer.name)
+    _systemctl(timer.user, "stop", "--no-block", "--", timer.name)
 
 
-def parse_timers(shown: str) -> list[Timer]:
-    """The timers that wait, from the output of `systemctl show` in UTC."""
+def parse_timers(shown: str, user: str = "") -> list[Timer]:
+    """The timers that wait or whose units run, from the output of `systemctl show` in UTC."""
     timers = []
     for block in shown.split("\n\n"):
         values = dict(line.split("=", 1) for line in block.splitlines() if "=" in line)
-        if values.get("SubState") != "waiting":
+        if values.get("SubState") not in ("waiting", "running"):
             continue
         last_trigger = _seconds(values.get("LastTriggerUSecMonotonic", ""))
         calendar_at = _unix_time(values.get("NextElapseUSecRealtime", ""))
@@ -96,13 +122,24 @@ def parse_timers(shown: str) -> list[Timer]:
             if _seconds(elapse) > last_trigger:
                 countdowns.append(Countdown(_seconds(elapse) - _seconds(span), _seconds(span), repeats))
         monotonic_at = _seconds(values.get("NextElapseUSecMonotonic", "")) or math.inf
-        timers.append(Timer(values["Id"], values["Unit"], calendar_at, monotonic_at, tuple(countdowns), recurs))
+        if values["SubState"] == "running":
+            timers.append(Timer(values["Id"], values["Unit"], math.inf, math.inf, (), recurs, user, last_trigger))
+        else:
+            timers.append(
+                Timer(values["Id"], values["Unit"], calendar_at, monotonic_at, tuple(countdowns), recurs, user)
+            )
     return timers
 
 
-def _systemctl(*arguments: str) -> str:
+def _systemctl(user: str, *arguments: str) -> str:
     # systemd 247 cannot print Unix times, and the abbreviations of other zones are ambiguous.
-    return run("systemctl", *arguments, timeout=20, env={**environment_for_children(), "TZ": "UTC", "LC_ALL": "C"})
+    environment = {**environment_for_children(), "TZ": "UTC", "LC_ALL": "C"}
+    if not user:
+        return run("systemctl", *arguments, timeout=20, env=environment)
+    account = pwd.getpwnam(user)
+    environment["XDG_RUNTIME_DIR"] = f"/run/user/{account.pw_uid}"
+    rights: dict[str, Any] = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": ()}
+    return run("systemctl", "--user", *arguments, timeout=20, env=environment, **rights)
 
 
 def _seconds(span: str) -> float:

@@ -5,23 +5,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import re
 import threading
 import time
+from collections.abc import Collection
 from pathlib import Path
 
+from seamless.guest_agent import jobs, schedule, terminals
 from seamless.guest_agent.ignored_load import IgnoredLoad, Load
 from seamless.guest_agent.ignored_sockets import IgnoredSockets
 from seamless.guest_agent.inhibit import inhibitors
 from seamless.guest_agent.park_request import park_requested
 from seamless.guest_agent.process_table import ProcessTable
+from seamless.guest_agent.waiting_requests import waiting_requests
 from seamless.protocol.idle import NOTHING_IGNORED, REFRESH_UNITS, UPGRADE_UNITS, IgnoreRules, Usage
 
 __all__ = ["UsageMeter", "inhibitors", "measure_usage"]
 
 _SECTOR_BYTES = 512  # in block statistics, whatever the disk's own sector size
 _REMEMBERED_NAMES = 4096  # Matching each process against each pattern is too slow to repeat.
-_TERMINALS = {"dev/pts": re.compile(r"\d+"), "dev": re.compile(r"tty[1-9]\d*|ttyS\d+|hvc\d+")}
 
 
 class UsageMeter:
@@ -39,7 +40,7 @@ class UsageMeter:
         self._rules = NOTHING_IGNORED
         self._match = functools.lru_cache(_REMEMBERED_NAMES)(self._rules.match)
 
-    def measure(self, ignore: IgnoreRules = NOTHING_IGNORED) -> Usage:
+    def measure(self, ignore: IgnoreRules = NOTHING_IGNORED, timer_units: Collection[str] = ()) -> Usage:
         if ignore != self._rules:
             self._rules, self._match = ignore, functools.lru_cache(_REMEMBERED_NAMES)(ignore.match)
         members = self._processes.read()
@@ -49,14 +50,24 @@ class UsageMeter:
         before, self._total = self._total, Load(self._measure_cpu(), self._measure_disks())
         self._counted += self._total - before - ignored
         units = {member.unit for member in members.values()}
+        counted = {pid: member for pid, member in members.items() if pid not in pids}
+        multiplexed = {each.terminal for each in members.values() if each.name in terminals.MULTIPLEXERS} - {0}
+        idle_seconds, terminal = terminals.last_used(self._root, multiplexed)
+        ignored_sockets = self._ignored_sockets.read(pids)
         return Usage(
             cpu_busy_seconds=self._counted.cpu_seconds,
             disk_bytes=int(self._counted.disk_bytes),
-            inhibitors=inhibitors(self._root),
+            inhibitors=inhibitors(self._root, ("sleep", "idle")),
             park_requested=park_requested(self._root),
-            login_idle_seconds=self._measure_terminals(),
-            ignored_sockets=self._ignored_sockets.read(pids),
+            login_idle_seconds=idle_seconds,
+            ignored_sockets=ignored_sockets,
             package_units=tuple(unit for unit in (*UPGRADE_UNITS, *REFRESH_UNITS) if unit in units),
+            jobs=jobs.running_jobs(self._root, counted, timer_units),
+            jobs_ended=jobs.endings(self._root, members),
+            requests=waiting_requests(counted, {each.inode for each in ignored_sockets}),
+            terminal=terminal,
+            has_status_bar=bool(multiplexed),
+            session_seconds=self._session_seconds(),
         )
 
     def _measure_cpu(self) -> float:
@@ -80,18 +91,10 @@ class UsageMeter:
             self._sectors_by_disk[name] = sectors
         return self._disk_bytes
 
-    def _measure_terminals(self) -> float | None:
-        """The kernel stamps a terminal's atime on input and its mtime on output, in steps of 8 s."""
-        stamps = []
-        for directory, pattern in _TERMINALS.items():
-            with contextlib.suppress(FileNotFoundError), os.scandir(self._root / directory) as entries:
-                for entry in entries:
-                    if pattern.fullmatch(entry.name):
-                        with contextlib.suppress(FileNotFoundError):
-                            stamps += [entry.stat().st_atime, entry.stat().st_mtime]
-        # A stamp in the future dates from before the clock was set back, and would look like use until it is reached.
-        now = time.time()
-        return min((now - stamp for stamp in stamps if stamp <= now), default=None)
+    def _session_seconds(self) -> float | None:
+        with contextlib.suppress(OSError):
+            return max(0.0, time.time() - (self._root / "run/systemd/sessions").stat().st_mtime)
+        return None
 
 
 _METER = UsageMeter()
@@ -100,4 +103,4 @@ _MEASURING = threading.Lock()
 
 def measure_usage(ignore: IgnoreRules = NOTHING_IGNORED) -> Usage:
     with _MEASURING:
-        return _METER.measure(ignore)
+        return _METER.measure(ignore, schedule.timer_units())

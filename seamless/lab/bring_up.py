@@ -40,9 +40,10 @@ def bring_up(
     report: Report,
     suite: str = SUITE,
     host_count: int = 1,
+    lease_seconds: float | None = None,
 ) -> None:
     hosts = layout.HOSTS[:host_count]
-    programs = _PROGRAMS + (_FLEET_PROGRAMS if host_count > 1 else ())
+    programs = _PROGRAMS + (_FLEET_PROGRAMS if host_count > 1 else ()) + (("dnsmasq",) if lease_seconds else ())
     missing = [program for program in programs if not shutil.which(program)]
     if missing:
         raise Refused(f"the lab needs {', '.join(missing)}; scripts/setup in SEaMLESS's source installs them")
@@ -73,8 +74,12 @@ def bring_up(
             if vms:
                 _probe_qemu(host)
             _configure_daemon(host, fleet.configuration(host) if host_count > 1 else "")
+        if lease_seconds:
+            network.serve_leases(lease_seconds)
         for vm in layout.VMS[:vms]:
             guests.start_guest(vm, image, memory_mib, bridge_kind, report, shared_disk=host_count > 1)
+            if lease_seconds:
+                guests.use_dhcp(vm)
         for host in hosts:
             _await_service(host, "daemon", host.socket)
             if host_count > 1:

@@ -84,6 +84,15 @@ def _refresh(vm: layout.Station) -> None:
     ssh(vm.name, f"{clock} && {linger} && sh -c {shlex.quote(install_script())}", stdin=build_agent())
 
 
+def use_dhcp(vm: layout.Station) -> None:
+    """Over IPv6, whose address stays as it is."""
+    ssh(
+        vm.ipv6,
+        f"sed -i 's,^Address={vm.ipv4}/.*,DHCP=ipv4,' /etc/systemd/network/{vm.name}.network && networkctl reload && "
+        "until ip -4 address show dynamic | grep -q inet; do sleep 0.5; done",
+    )
+
+
 def await_boot(vm: layout.Station) -> None:
     def booted() -> bool:
         try:

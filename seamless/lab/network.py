@@ -9,6 +9,7 @@ from seamless.linux.programs import run
 
 _CLIENT_FILES = layout.STATE / "client"
 KNOWN_HOSTS = _CLIENT_FILES / "known_hosts"
+LEASES = _CLIENT_FILES / "leases"
 
 
 def create_namespace(name: str) -> None:
@@ -67,6 +68,16 @@ def plug_in(
     run(*ip, "link", "set", device, "up")
     add_port(port, kind, host, bridge)
     return port
+
+
+def serve_leases(seconds: float) -> None:
+    """From the client host, with the addresses that the VMs have anyway. It names no router (option 3)."""
+    hosts = (f"--dhcp-host={vm.mac},{vm.ipv4}" for vm in layout.VMS)
+    run(
+        *(*inside(layout.CLIENT_NETNS), "dnsmasq", "--conf-file=/dev/null", "--port=0", "--user=root", "--pid-file="),
+        *("--dhcp-authoritative", f"--dhcp-range={layout.CLIENT.ipv4},static,{seconds:.0f}", "--dhcp-option=3"),
+        *(f"--dhcp-leasefile={LEASES}", f"--log-facility={layout.LOGS}/dnsmasq.log", *hosts),
+    )
 
 
 def write_client_files() -> None:

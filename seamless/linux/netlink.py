@@ -1,4 +1,4 @@
-"""Just enough netlink for the agent, which has no pyroute2: interfaces, routes, firewall rules and conntrack."""
+"""Just enough netlink for the agent, which has no pyroute2: interfaces, routes, sockets, firewall rules, conntrack."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from seamless.protocol.inventory import Interface, Route
 from seamless.protocol.state import Endpoint
 
 _HEADER = struct.Struct("IHHII")
-_NETLINK_NETFILTER = 12
+_NETLINK_SOCK_DIAG, _NETLINK_NETFILTER = 4, 12
+_SOCK_DIAG_BY_FAMILY = 20
 _REQUEST, _ACKNOWLEDGE, _DUMP = 0x1, 0x4, 0x300
 _ERROR, _DONE = 2, 3
 _NESTED = 0x8000
@@ -66,6 +67,10 @@ def _number(value: bytes) -> int:
 
 def address_messages(family: int) -> Iterator[bytes]:
     return _ask(socket.NETLINK_ROUTE, _RTM_GETADDR, _DUMP, bytes([family]) + bytes(7))
+
+
+def socket_messages(request: bytes) -> Iterator[bytes]:
+    return _ask(_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP, request)
 
 
 def interfaces() -> tuple[Interface, ...]:

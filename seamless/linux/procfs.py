@@ -63,6 +63,14 @@ def start_time(pid: int) -> int:
         return 0
 
 
+def cpu_seconds(pid: int) -> float:
+    """0 if there is no such process."""
+    try:
+        return sum(map(int, text(f"/proc/{pid}/stat").rpartition(")")[2].split()[11:13])) / os.sysconf("SC_CLK_TCK")
+    except OSError:
+        return 0
+
+
 def thread_state(tid: int) -> str:
     """The letter that `ps` shows."""
     return text(f"/proc/{tid}/task/{tid}/stat").rpartition(")")[2][1]

@@ -106,6 +106,12 @@ def _repairing(link: socket.socket) -> Iterator[None]:
         link.setsockopt(SOL_SOCKET, socket.SO_REUSEADDR, bool(reuse))
 
 
+def close_silently(link: socket.socket) -> None:
+    """With its last descriptor, a TCP connection vanishes: it sends no FIN, and waits for none."""
+    with link, contextlib.suppress(OSError):  # It is no TCP socket.
+        link.setsockopt(IPPROTO_TCP, _TCP_REPAIR, 1)
+
+
 def is_in_repair(link: socket.socket) -> bool:
     return link.type == socket.SOCK_STREAM and bool(link.getsockopt(IPPROTO_TCP, _TCP_REPAIR))
 

@@ -5,6 +5,7 @@ sink, nobody again from the recall to the graft, and then the VM. None of these 
 """
 
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -12,6 +13,7 @@ from seamless.network.conversations import Conversations, HeartbeatMeter, QuietC
 from seamless.network.diversion import Diversion
 from seamless.network.frames import FIN, RST, URG, Flow, Kind, Packet, arp_probe, is_wireguard_upkeep, parse
 from seamless.network.hold import MOST_FRAMES, Held, Hold
+from seamless.network.knocks import Knock, Knocks
 from seamless.network.plan import Rules, Verdict
 from seamless.protocol.guest import Keepalive
 from seamless.protocol.state import TcpState
@@ -20,6 +22,7 @@ from seamless.protocol.tracer import Datagram
 # More than this through a connection that is about to be copied is no keep-alive.
 _KEEPALIVE_BUDGET_BYTES = 16 << 10
 _IMPATIENT_SECONDS = 1.0
+_SILENT_SECONDS = 1.0  # after which a new connection that is still open wakes the VM
 _MOST_WITHHELD = 32
 STALLED = "a stall so long that the guest may have given it up"
 _DELAYED = "delayed"  # in the place of a token
@@ -57,10 +60,17 @@ class Gate:
         self.conversations = Conversations()
         self.sink_seeks: set[str] = set()  # neighbours whose MAC address its datagrams are waiting for
         self.replied = threading.Event()  # the VM has sent data since it woke
+        self._knocks = Knocks()
+        self.knock: Knock | None = None  # the first that was a cause to wake
+        self.last_heard: Packet | None = None  # the last data that came for the VM while it slept
 
     @property
     def dropped_frames(self) -> int:
         return self._hold.dropped
+
+    @property
+    def runs_briefly(self) -> bool:
+        return self._running_briefly
 
     def expect(self, rules: Rules, candidates: Iterable[Flow]) -> None:
         """`candidates` are the sockets that may yet be copied, on which small exchanges are not activity."""
@@ -126,10 +136,38 @@ class Gate:
         for nic, packet in self._hold.take(_DELAYED):
             nic.to_vm(packet.frame)
 
-    def sleep(self) -> None:
+    def sleep(self) -> bool:
+        """False while a new connection has yet to close without a byte, or to wake the VM."""
         with self._lock:
+            if self._knocks.unsettled():
+                self._wake_for_knock(time.monotonic() - _SILENT_SECONDS)
+                return False
             self._asleep, self._running_briefly = True, False
             self.replied.clear()
+            return True
+
+    def wake_for_knocks(self) -> None:
+        """If one is waiting. For a VM that cannot be let run for a moment."""
+        with self._lock:
+            self._wake_for_knock(time.monotonic())
+
+    def _wake_for_knock(self, latest_at: float) -> None:
+        if (knocks := self._knocks.unsettled()) and knocks[0].at <= latest_at:
+            self._answer_knock(knocks[0])
+
+    def _answer_knock(self, knock: Knock) -> None:
+        self.knock = self.knock or knock
+        self._on_activity(knock.describe())
+
+    def _is_knock(self, packet: Packet) -> bool:
+        """Notes a new connection that the VM can try without a wake. A frozen process could not."""
+        flow = packet.inbound_flow()
+        if not (packet.opens and self._knocks.add(flow, time.monotonic())):
+            return False
+        if packet.length or self._rules.shares_a_process(flow, (*self._tokens, *self._candidates)):
+            self._knocks.follow(flow, packet, to_vm=True)
+            self._answer_knock(self._knocks.by_flow[flow])
+        return True
 
     def quiet_connections(self, keepalives: Iterable[Keepalive]) -> tuple[QuietConnection, ...]:
         with self._lock:
@@ -145,13 +183,15 @@ class Gate:
         with self._lock:
             return self.conversations.probe_peers()
 
-    def run_briefly(self) -> None:
-        """The VM runs, for upkeep alone. All else is treated as if it slept."""
+    def run_briefly(self) -> bool:
+        """The VM runs, for handshakes alone. All else is treated as if it slept. True if one is WireGuard's."""
         with self._lock:
             self._running_briefly = True
             self.replied.clear()
-            for held in self._hold.take(None):
+            waiting = self._hold.take(None)
+            for held in waiting:
                 self._guard(held)
+            return any(held.packet.kind is Kind.UDP for held in waiting)
 
     def open(self) -> set[int]:
         """The VM runs. All but the copied sockets are its own again. Returns the ports that packets waited for."""
@@ -161,15 +201,23 @@ class Gate:
             released = self._hold.take(None)
             for nic, packet in released:
                 nic.to_vm(packet.frame)
-            return {held.packet.destination_port for held in released}
+            return {held.packet.destination_port for held in released} | self._knocked_ports()
 
     def waiting_ports(self) -> set[int]:
         with self._lock:
-            return self._hold.ports()
+            return self._hold.ports() | self._knocked_ports()
+
+    def _knocked_ports(self) -> set[int]:
+        return {self.knock.flow.port} if self.knock else set()
 
     def from_network(self, nic: Diversion, frame: bytes) -> None:
+        packet = parse(frame)
         with self._lock:
-            self._admit(Held(nic, parse(frame)))
+            if packet.kind is Kind.TCP:
+                self._knocks.follow(packet.inbound_flow(), packet, to_vm=True)
+                if packet.length and self._asleep and not self._rules.ignores(packet.source):
+                    self.last_heard = packet
+            self._admit(Held(nic, packet))
 
     def _token(self, flow: Flow) -> str | None:
         socket = self._rules.socket_for(flow) if flow.protocol == "udp" else flow
@@ -197,7 +245,7 @@ class Gate:
 
     def _admit_copied(self, token: str, held: Held) -> None:
         packet = held.packet
-        if packet.kind is Kind.UDP and self._rules.ignores(packet.source):
+        if packet.kind is Kind.UDP and (self._rules.ignores(packet.source) or self._is_shut_out(packet)):
             return
         # The sink's sockets stay established, so that there is one state to carry home.
         changes_state = packet.flags & (FIN | RST | URG) or packet.opens
@@ -218,8 +266,14 @@ class Gate:
             return
         self._hold.add(token, held)
 
+    def _is_shut_out(self, packet: Packet) -> bool:
+        return self._asleep and self._rules.shuts_out(packet, self.conversations.sent)
+
     def _guard(self, held: Held) -> None:
         nic, packet = held
+        if knock := self._knocks.by_flow.get(packet.inbound_flow()):
+            self._guard_knock(knock, held)
+            return
         if self._running_briefly and (packet.kind is Kind.NEIGHBOUR or is_wireguard_upkeep(packet)):
             nic.to_vm(packet.frame)
             if packet.kind is not Kind.NEIGHBOUR:
@@ -234,6 +288,10 @@ class Gate:
             nic.to_network(reply)
         elif verdict is Verdict.SINK:
             self._to_sink(held)
+        elif self._is_shut_out(packet):
+            return
+        elif verdict is Verdict.WAKE and self._is_knock(packet):
+            self._guard_knock(self._knocks.by_flow[packet.inbound_flow()], held)
         elif verdict is Verdict.WAKE:
             self._hold.add(None, held)
             self._on_activity(packet.describe())
@@ -241,9 +299,27 @@ class Gate:
             self._hold.add(None, held)
             self._on_upkeep(f"a WireGuard handshake from {packet.source}")
 
+    def _guard_knock(self, knock: Knock, held: Held) -> None:
+        """Only the guest's kernel can take a connection, so the VM is let run for that. Data waits for the wake."""
+        if knock.peer_bytes or self.knock:
+            self._hold.add(None, held)
+            self._answer_knock(knock)
+        elif self._running_briefly:
+            held.nic.to_vm(held.packet.frame)
+        elif held.packet.opens or not knock.is_closed:
+            self._hold.add(None, held)
+            self._on_upkeep(knock.describe())
+        else:
+            self._hold.forget(knock.flow)
+
     def _watch(self, packet: Packet, flow: Flow, description: str) -> None:
         """While the VM still runs it serves everything, and use of it turns the park round."""
         if not (packet.opens or packet.length) or self._rules.is_background(flow):
+            return
+        if packet.length and (knock := self._knocks.by_flow.get(flow)):
+            self._answer_knock(knock)
+            return
+        if flow == packet.inbound_flow() and self._is_knock(packet):
             return
         if not packet.opens and (socket := self._rules.socket_for(flow)) and socket in self._candidates:
             self._candidate_bytes[socket] += packet.length
@@ -264,7 +340,9 @@ class Gate:
             nic.to_network(frame)
             if packet.length and not packet.multicast:
                 self.replied.set()
-            if packet.kind in (Kind.TCP, Kind.UDP, Kind.ICMP) and not packet.flags & RST:
+            if flow in self._knocks.by_flow:
+                self._knocks.follow(flow, packet, to_vm=False)
+            elif packet.kind in (Kind.TCP, Kind.UDP, Kind.ICMP) and not packet.flags & RST:
                 self.conversations.note_sent(packet)
             if self._watching and packet.kind is Kind.TCP:
                 self._watch(packet, flow, f"TCP data from the guest to {flow.peer} port {flow.peer_port}")

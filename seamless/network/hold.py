@@ -61,6 +61,12 @@ class Hold:
         self._bytes -= sum(len(held.packet.frame) for held in taken)
         return taken
 
+    def forget(self, flow: Flow) -> None:
+        """The packets of a connection that ended before the VM had heard of it."""
+        for held in self.take(None):
+            if held.packet.inbound_flow() != flow:
+                self.add(None, held)
+
     def has(self, key: str | None) -> bool:
         return key in self._waiting
 

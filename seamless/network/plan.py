@@ -3,13 +3,14 @@
 import contextlib
 import enum
 import ipaddress
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from seamless.network.frames import Flow, Kind, Packet, is_wireguard_handshake, is_wireguard_keepalive
 from seamless.protocol.inventory import Firewall, Socket
 
 _WILDCARDS = ("0.0.0.0", "::")
+Networks = Sequence[ipaddress.IPv4Network | ipaddress.IPv6Network]
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,9 @@ class Plan:
     sockets: tuple[Socket, ...]
     firewall: Firewall
     background: tuple[Socket, ...] = ()  # connections that ignored processes opened
+
+
+NO_PLAN = Plan((), (), (), Firewall())
 
 
 class Verdict(enum.Enum):
@@ -40,11 +44,19 @@ def lookups(flow: Flow) -> tuple[Flow, ...]:
     return (flow, *(Flow(flow.protocol, address, flow.port, "", 0) for address in addresses))
 
 
+def _is_in(address: str, networks: Networks) -> bool:
+    return bool(networks and address) and any(ipaddress.ip_address(address) in each for each in networks)
+
+
 class Rules:
-    def __init__(self, plan: Plan, ignored: Sequence[ipaddress.IPv4Network | ipaddress.IPv6Network]) -> None:
+    def __init__(self, plan: Plan, ignored: Networks, only: Networks = ()) -> None:
+        """If there are `only` networks, no other may wake the VM with something new."""
+        self._only = only
         self._sink_addresses = frozenset(plan.sink_addresses)
         self._guest_addresses = frozenset(plan.guest_addresses)
-        self._sockets = frozenset(map(flow_of, plan.sockets))
+        self._sockets: dict[Flow, set[int]] = {}  # with the processes that hold them
+        for socket in plan.sockets:
+            self._sockets.setdefault(flow_of(socket), set()).update(socket.pids)
         self._background = frozenset(map(flow_of, plan.background))
         self._firewall = plan.firewall
         self._ignored = ignored
@@ -55,7 +67,20 @@ class Rules:
                 self._published.append((protocol, range(int(ports.split("-")[0]), int(ports.split("-")[-1]) + 1)))
 
     def ignores(self, address: str) -> bool:
-        return bool(self._ignored and address) and any(ipaddress.ip_address(address) in each for each in self._ignored)
+        return _is_in(address, self._ignored)
+
+    def shuts_out(self, packet: Packet, answered: Collection[Flow | str]) -> bool:
+        """A conversation that the VM is in may always go on."""
+        if not self._only or packet.kind is Kind.NEIGHBOUR or _is_in(packet.source, self._only):
+            return False
+        if packet.kind is Kind.TCP:
+            return packet.opens
+        return packet.inbound_flow() not in self._sockets and packet.inbound_flow() not in answered
+
+    def shares_a_process(self, flow: Flow, sockets: Iterable[Flow]) -> bool:
+        """Whether the socket that would take this flow belongs to a process that has one of those."""
+        pids = self._sockets.get(self.socket_for(flow) or flow, set())
+        return any(not pids.isdisjoint(self._sockets.get(each, ())) for each in sockets)
 
     def is_background(self, flow: Flow) -> bool:
         return flow in self._background or self.ignores(flow.peer)

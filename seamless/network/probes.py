@@ -7,14 +7,13 @@ any loss.
 
 import hmac
 import http.client
-import re
 import secrets
 
 from seamless.network.frames import ACK, FIN, PSH, RST, SYN, Kind, Packet, tcp_reply
+from seamless.network.knocks import HTTP_REQUEST
 
 _KEY = secrets.token_bytes(32)
 _WINDOW = 65535
-_REQUEST_LINE = re.compile(rb"[A-Z]{3,12} [/*h]")
 _WITHOUT_BODY = (204, 205, 304)
 
 
@@ -37,7 +36,7 @@ def answer_probe(packet: Packet, http_status: int | None, http_body: str) -> byt
     acknowledged = (packet.ack - initial - 1) % 2**32
     if head and acknowledged == 0 and packet.length:
         # The rest of a long request waits for its retransmission: an ACK would hide the loss of the response.
-        if not _REQUEST_LINE.match(packet.payload):
+        if not HTTP_REQUEST.match(packet.payload):
             return None
         return reply(ACK | PSH | FIN, head if packet.payload.startswith(b"HEAD ") else head + body)
     if acknowledged - 1 in response_lengths:  # our FIN has arrived

@@ -1,10 +1,12 @@
 """The daemon's parts, put together. No part is given this class."""
 
+import contextlib
 import dataclasses
 import logging
 from pathlib import Path
 
 from seamless import ssh
+from seamless.config.doubts import doubts
 from seamless.config.file import load_config
 from seamless.config.settings import RELOADABLE, FleetSettings
 from seamless.hypervisor.machine import Hypervisor
@@ -19,6 +21,7 @@ from seamless.orchestrator.cycle.host import Host
 from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.fleet.member import Member
 from seamless.orchestrator.idle.parker import AutoParker
+from seamless.orchestrator.idle.rounds import Wake
 from seamless.orchestrator.sinks.placing import Sites
 from seamless.orchestrator.sinks.sites import LocalSite
 from seamless.orchestrator.store.events import Events
@@ -29,7 +32,8 @@ from seamless.orchestrator.vms.recovery import Recovery
 from seamless.orchestrator.vms.registry import Registry
 from seamless.orchestrator.vms.reports import Reports
 from seamless.orchestrator.vms.sink_news import SinkNews
-from seamless.protocol.api import WakeReport
+from seamless.protocol.api import Finding, WakeReport
+from seamless.protocol.errors import SeamlessError
 from seamless.service.logs import configure_logging
 from seamless.service.workers import Workers
 from seamless.sink.container import Containers
@@ -80,7 +84,7 @@ class Daemon:
         policies = Policies(lambda: self.config, journal)
         watched: WatchedVms = WatchedVms(self.registry, policies, events)
         self.parker: AutoParker = AutoParker(watched, lambda: self.config.daemon.sample_interval_seconds, workers)
-        reports = Reports(journal, policies, sites, sink_host.shared_bytes, self.parker.reason)
+        reports = Reports(journal, policies, sites, sink_host.shared_bytes, self.parker.reason, self.parker.advice)
         self.operations = Operations(self.registry, policies, reports, admission, events, self.reload)
         self.metrics: Metrics = Metrics(self.operations)
         self.recovery = Recovery(self.host, self.registry, policies, sink_host, news)
@@ -92,6 +96,7 @@ class Daemon:
     def start(self) -> None:
         """All the work that no request prompts."""
         self.parker.start()
+        self.workers.start("doubts", self._log_doubts)
         self.workers.every("look at parked VMs", 3, lambda: list(map(parked_monitor.look_at, self._cycles())))
         self.workers.every("look at the hypervisor", 30, self.registry.look_again)
         self.workers.every("sweep", 30, self.recovery.sweep)
@@ -112,7 +117,7 @@ class Daemon:
         self.workers.stop()
         wait_until(lambda: all(map(_is_at_rest, self._cycles())), _SETTLE_SECONDS)
 
-    def reload(self) -> None:
+    def reload(self) -> list[Finding]:
         """Read the configuration again. A bad one raises, and the old settings stay."""
         fresh, current = load_config(self._config_path), self.config.daemon
         daemon = dataclasses.replace(current, **{name: getattr(fresh.daemon, name) for name in RELOADABLE})
@@ -123,6 +128,15 @@ class Daemon:
             log.warning("the new paths, addresses or image under [daemon] take effect at the next restart")
         if not _same_fleet(self.fleet.settings if self.fleet else None, fresh.fleet):
             log.warning("the changes under [fleet] take effect at the next restart")
+        return self._log_doubts()
+
+    def _log_doubts(self) -> list[Finding]:
+        names = None
+        with contextlib.suppress(SeamlessError):  # libvirtd is away.
+            names = self.operations.names()
+        for finding in (found := doubts(self.config, names)):
+            log.warning("%s; %s", finding.detail, finding.fix)
+        return found
 
     def _cycles(self) -> list[Cycle]:
         return self.registry.cycles()
@@ -132,9 +146,9 @@ class Daemon:
         if happening == "start":
             self.recovery.suspects.add(uuid)
 
-    def _on_woke(self, name: str, report: WakeReport, parked_seconds: float, needed_bytes: int) -> None:
+    def _on_woke(self, name: str, report: WakeReport, wake: Wake, needed_bytes: int) -> None:
         self.metrics.observe_wake(name, report)
-        self.parker.note_wake(name, report, parked_seconds)
+        self.parker.note_wake(name, report, wake)
         if self.fleet and needed_bytes:
             self.fleet.hot_spots.note_wake(name, needed_bytes)
 

@@ -7,7 +7,7 @@ from typing import Optional
 
 API_VERSION = 1
 DEFAULT_SOCKET = "/run/seamless/api.sock"
-STRATEGIES = ("swap", "ram", "disk")
+STRATEGIES = ("swap", "ram", "disk", "squeeze")
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,17 @@ class VmStatus:
     saved_bytes: int = 0  # what it would cost with all its memory in RAM, less what it costs now
     sink_bytes: int = 0  # the sink's part of resident_bytes
     shared_bytes: int = 0  # the tracer and the cached files, which serve all parked VMs
-    strategy: Optional[str] = None
+    strategy: Optional[str] = None  # With "squeeze", a parked VM runs on.
     parked_at: Optional[float] = None  # Unix time
     park_phases: dict[str, float] = field(default_factory=dict)  # seconds that each step of the last park took
     idle_after_seconds: Optional[float] = None
     shortfall_bytes: int = 0  # what the host would lack if all its VMs woke; only in the operator's list of all VMs
     sink_server: Optional[str] = None  # where its sink runs, if not on its host; only for the operator
     problem: str = ""  # what keeps its wake from ending, and what the daemon still tries or you can do
+
+    @property
+    def is_squeezed(self) -> bool:
+        return self.state == "parked" and self.strategy == "squeeze"
 
 
 @dataclass(frozen=True)
@@ -70,13 +74,7 @@ class Explanation:
     state: str
     reason: str  # why the VM is in this state now
     last_wake: Optional[WakeReport] = None
-
-
-@dataclass(frozen=True)
-class Policy:
-    name: str
-    overrides: dict[str, str]  # set with `seamless policy`
-    effective: dict[str, str]  # the configuration, with the overrides applied
+    advice: tuple[str, ...] = ()  # sentences that end in the configuration that would keep it parked
 
 
 @dataclass(frozen=True)
@@ -87,6 +85,14 @@ class Finding:
     level: str  # "ok", "warning" or "problem"
     detail: str
     fix: str = ""
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str
+    overrides: dict[str, str]  # set with `seamless policy`
+    effective: dict[str, str]  # the configuration, with the overrides applied
+    warnings: tuple[Finding, ...] = ()
 
 
 @dataclass(frozen=True)

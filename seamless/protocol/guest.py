@@ -170,3 +170,4 @@ class Finish:
     """Tidy up after a wake, and run the guest's hooks."""
 
     slept_seconds: float
+    for_work: bool = False  # It was woken for work of its own, which need not give way to a client.

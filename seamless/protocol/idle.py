@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Optional
 
 from seamless.protocol.inventory import Socket
+from seamless.protocol.state import Endpoint
 
 # Each of these runs only while it works, unlike unattended-upgrades.service and packagekit.service.
 REFRESH_UNITS = ("apt-daily.service", "dnf-makecache.service", "dnf5-makecache.service")
@@ -51,6 +52,25 @@ class GetUsage:
 
 
 @dataclass(frozen=True)
+class Job:
+    """Work that is under way, and that may show no load because it waits."""
+
+    what: str  # a noun phrase
+    age_seconds: float  # in which the guest ran
+    scheduled: bool = False  # by a timer, cron or `at`
+
+
+@dataclass(frozen=True)
+class Request:
+    """A TCP connection on which the end that opened it spoke last."""
+
+    port: int
+    peer: Endpoint
+    inbound: bool
+    age_seconds: float
+
+
+@dataclass(frozen=True)
 class Usage:
     """Counters only ever grow, until the guest reboots."""
 
@@ -61,6 +81,33 @@ class Usage:
     login_idle_seconds: Optional[float] = None  # since any terminal had input or output; None without terminals
     ignored_sockets: tuple[Socket, ...] = ()  # of ignored processes, less their TCP listeners
     package_units: tuple[str, ...] = ()  # those of REFRESH_UNITS and UPGRADE_UNITS that are running
+    jobs: Optional[tuple[Job, ...]] = None  # None from an agent that cannot tell
+    jobs_ended: int = 0  # changes whenever a scheduled job may have ended
+    requests: tuple[Request, ...] = ()  # that wait for their answers
+    terminal: str = ""  # the one of `login_idle_seconds`, such as "pts/3"
+    has_status_bar: bool = False  # tmux or the like is attached, and may redraw its terminal by itself
+    session_seconds: Optional[float] = None  # since a login began or ended; None without logind
+
+
+@dataclass(frozen=True)
+class Identify:
+    """Who is behind a terminal, or else a port's traffic, or else the guest's load. Answered by `Identity`."""
+
+    terminal: str = ""
+    port: int = 0
+    peer: Optional[Endpoint] = None
+
+
+@dataclass(frozen=True)
+class Identity:
+    process: str = ""  # empty if there is none any more
+    user: str = ""
+    terminal: str = ""
+
+
+@dataclass(frozen=True)
+class StartUpdates:
+    """Start the package jobs of the guest's timers, if it has lately been parked. Answered by `Done`."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +119,11 @@ class GetSchedule:
 class Due:
     """The VM must run from `in_seconds - lead_seconds` on, for as long as the entry is reported as that near."""
 
-    kind: str  # "cron", "timer" or "dhcp"
+    kind: str  # "cron", "at", "timer" or "dhcp"
     name: str  # "/etc/cron.d/backup: COMMAND", "apt-daily.timer" or "eth0 192.0.2.7"
     in_seconds: float  # of real time; 0 for what is due and has not started yet
     lead_seconds: float = 0.0  # how long the guest must have been running by then, for the job to start on time
+    unit: str = ""  # that a timer starts
 
 
 @dataclass(frozen=True)

@@ -211,4 +211,4 @@ class Group:
         self._kill_copies()
         self.copies = []  # They refer back to this, so their baselines would wait for a full collection.
         for link in self.links.values():
-            link.close()
+            sockets.close_silently(link)  # The sink may be used again, for the same connection.

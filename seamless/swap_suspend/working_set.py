@@ -15,6 +15,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from seamless.linux import libc
 from seamless.linux.libc import PAGE_BYTES
@@ -27,6 +28,8 @@ _TESTED_ONE_IN = 6
 _MOVED_SHARE = 0.04
 _PAGES_AT_ONCE = 256
 _MOST_PAGES = 1 << 16
+_RUN_BYTES = 64 << 20
+_HUGE_PAGES, _MADV_COLLAPSE = Path("/sys/kernel/mm/transparent_hugepage/enabled"), 25
 
 
 def mapped_pages(pid: int) -> list[int]:
@@ -62,6 +65,10 @@ class WorkingSet:
         self._certain: Sequence[int] = ()
         self._presumed: Collection[int] = ()  # mapped at the park for the rehearsal's sake alone
         self._spare: dict[int, list[array[int]]] = {}
+
+    @property
+    def is_rehearsed(self) -> bool:
+        return bool(self._rehearsal)
 
     def remember_rehearsal(self, pid: int) -> None:
         """These are the pages that a wake touches whatever it is for."""
@@ -107,6 +114,8 @@ class WorkingSet:
 
     def _certain_among(self, rehearsed: Sequence[int]) -> set[int]:
         """Those of the last rehearsal too, as one alone also has whatever else the guest happened to do meanwhile."""
+        if rehearsed is self._rehearsed:  # This park had none of its own.
+            return set(self._certain)
         pages = set(rehearsed)
         certain = pages.intersection(self._rehearsed or pages)
         # An emulator moves what every wake touches when it flushes its translations, or resizes their index.
@@ -148,7 +157,16 @@ def _vectors(pages: Iterable[int]) -> "list[array[int]]":
     return [runs[first : first + 2 * _PAGES_AT_ONCE] for first in range(0, len(runs), 2 * _PAGES_AT_ONCE)]
 
 
-def read_back(pid: int, vectors: "Iterable[array[int]]") -> None:
+def read_all_back(pid: int) -> None:
+    """In long runs, which is far quicker than a fault for each page. Swap has split the huge pages, too."""
+    areas = [area for area in areas_of(pid) if area.accessible]
+    runs = [(at, min(_RUN_BYTES, area.end - at)) for area in areas for at in range(area.start, area.end, _RUN_BYTES)]
+    read_back(pid, (array("Q", run) for run in runs))
+    if _HUGE_PAGES.exists() and "[never]" not in _HUGE_PAGES.read_text():
+        read_back(pid, (array("Q", run) for run in runs if run[1] == _RUN_BYTES), _MADV_COLLAPSE)
+
+
+def read_back(pid: int, vectors: "Iterable[array[int]]", advice: int = mmap.MADV_WILLNEED) -> None:
     handle = libc.syscall(libc.Call.PIDFD_OPEN, pid, 0)
     try:
         for runs in vectors:
@@ -156,7 +174,7 @@ def read_back(pid: int, vectors: "Iterable[array[int]]") -> None:
                 advised, count = 0, len(runs) // 2
                 with contextlib.suppress(OSError):
                     address = runs.buffer_info()[0]
-                    advised = libc.syscall(libc.Call.PROCESS_MADVISE, handle, address, count, mmap.MADV_WILLNEED, 0)
+                    advised = libc.syscall(libc.Call.PROCESS_MADVISE, handle, address, count, advice, 0)
                 done = bisect.bisect(list(itertools.accumulate(runs[1::2])), advised)
                 runs = runs[2 * (done + 1) :]  # The call ends at a run that has been unmapped since.
     finally:

@@ -46,6 +46,7 @@ def test_the_quick_start_parks_a_vm_and_leaves_the_firewall_alone(operator):
     assert operator.run(FIREWALL) == firewall
     assert "nginx" in operator.run(f"curl -sSm 300 http://{GUEST_ADDRESS}/")
     assert operator.status()["last_wake"]["kind"] == "traffic"
+    operator.run("seamless policy web1 --set update_window=off")  # At night it would wake a later test's park.
     operator.settle()
     assert operator.in_guest("env -i PATH=/usr/bin:/bin seamless-agent --version").startswith("seamless-agent ")
 
@@ -123,7 +124,7 @@ def test_what_stands_in_the_way_is_named(operator, do, undo, named):
 
 def test_an_idle_vm_parks_by_its_policy(operator):
     # What an idle guest does takes a good part of its CPU inside an emulated host.
-    operator.run("seamless policy web1 --idle-after 20s --set busy_cpu=90% --set update_window=off")
+    operator.run("seamless policy web1 --idle-after 20s --set busy_cpu=90%")
     operator.await_state("paused")
     eventually(lambda: any(kind == "parked" and "idle" in text for kind, text in operator.events()), SLOW_SECONDS)
     operator.run("seamless policy web1 --idle-after off")

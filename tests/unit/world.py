@@ -26,7 +26,7 @@ from seamless.orchestrator.vms.sink_news import SinkNews
 from seamless.protocol import guest, tracer
 from seamless.protocol.caller import NoAnswer
 from seamless.protocol.errors import Refused, SeamlessError
-from seamless.protocol.idle import GetSchedule, Schedule, Usage
+from seamless.protocol.idle import GetSchedule, GetUsage, Schedule, Usage
 from seamless.protocol.inventory import Firewall, Interface, Inventory, Process
 from seamless.protocol.nic import Nic
 from seamless.protocol.state import Delta, Snapshot, SocketDelta, Update
@@ -34,11 +34,13 @@ from seamless.service import faults
 from seamless.service.workers import Workers
 from seamless.sink.container import Sink
 from seamless.swap_suspend import balloon, working_set
+from seamless.swap_suspend import squeeze as squeezing
 from seamless.swap_suspend.cap import Cap
 from seamless.swap_suspend.cpu_weight import CpuWeight
 from tests.unit.samples import VM, VM_MAC, connection, listener, tcp
 
 PATIENCE_SECONDS = 60
+PAUSING = ("swap", "ram", "disk")
 MEMORY_BYTES = 1024 * MIB
 NIC = Nic(VM_MAC.hex(":"), "vnet0", "br0", False)
 COPIED = {10: connection(22, (10,)), 11: connection(6379, (11,))}
@@ -147,6 +149,7 @@ class Agent(Part):
         return {
             guest.Discover: INVENTORY,
             GetSchedule: Schedule(()),
+            GetUsage: Usage(0, 0),
             guest.GetMemory: guest.Memory(MEMORY_BYTES, MEMORY_BYTES // 2),
             guest.PrepareRehearsal: Delta(),
             guest.Confirm: guest.Confirmation(""),
@@ -320,6 +323,7 @@ class World:
             (balloon, "worthwhile_bytes", lambda *_: 256 * MIB),
             (working_set, "mapped_pages", lambda _: []),
             (working_set, "read_back", nothing),
+            (squeezing, "LOOK_SECONDS", 0.001),
             (CpuWeight, "of", lambda _: CpuWeight(str(self.weight), 100)),
             (Cap, "of", lambda _: Cap(str(self.folder), {})),
             (Cap, "squeeze", squeeze),
@@ -343,7 +347,7 @@ class World:
     def send(self, port):
         with self.wire:
             self.sent.append(number := len(self.sent) + 1)
-            frame = tcp(port, flags=SYN, seq=number) if port == 80 else tcp(port, b"x", seq=number)
+            frame = tcp(port, b"x", SYN, seq=number) if port == 80 else tcp(port, b"x", seq=number)
             if self.nic.diverted:
                 self.lifecycle.cycle.traffic.gate.from_network(self.nic, frame)
             else:

@@ -32,15 +32,33 @@ def test_a_vm_with_an_idle_login_parks_by_itself_wakes_on_use_and_parks_again(vm
     vm.await_state("parked")
 
 
-def test_the_vm_is_awake_for_a_systemd_timer(vm):
-    vm.policy(wake_lead="5s")
+def test_a_vm_wakes_for_a_timer_stays_awake_for_its_job_and_parks_again(vm):
     due = int(time.time()) + 45  # The park must be over by then, also on a busy machine.
-    vm.run(f"systemd-run -q -u report --on-calendar=@{due} --timer-property=AccuracySec=1s sh -c 'date +%s > /tmp/ran'")
+    job = "sh -c 'date +%s > /tmp/ran; sleep 8; date +%s >> /tmp/ran'"
+    vm.run(f"systemd-run -q -u report --on-calendar=@{due} --timer-property=AccuracySec=1s {job}")
     vm.park()
-    vm.await_state("running")
-    assert "report.timer" in vm.woke()
-    time.sleep(max(0, due - time.time()))
-    assert int(vm.run("until [ -s /tmp/ran ]; do sleep 0.5; done; cat /tmp/ran")) >= due
+    eventually(lambda: len(vm.events("parked")) == 2, 150, lambda: vm.api.why(vm.name))
+    assert ["report.timer" in each for each in vm.events("woke")] == [True]
+    began, ended = map(int, vm.run("cat /tmp/ran").split())
+    assert due <= began <= ended - 8
+
+
+def test_an_inhibitor_forbids_a_park_and_a_sleeping_job_gets_a_squeeze_and_then_a_pause(vm):
+    vm.run("systemd-run -q -u guard systemd-inhibit --what=sleep --why=a-backup sleep 600")
+    eventually(lambda: "a-backup" in vm.run("systemd-inhibit --list"), 60)
+    assert "inhibits parking: a-backup" in seamless("park", vm.name).stderr
+    login = vm.login(*PATIENT)
+    awake_bytes = vm.status().resident_bytes
+    login.type("systemctl stop guard; sleep 600\n")
+    vm.policy(idle_after="10s")
+    vm.await_state("parked", 150)
+    status = vm.status()
+    assert (status.strategy, virsh("domstate", vm.name)) == ("squeeze", "running")
+    assert status.resident_bytes < max(awake_bytes / 2, 192 << 20)
+    assert "must keep running for sleep, run by root on pts/" in seamless("why", vm.name).stdout
+    login.type("\x03")
+    eventually(lambda: vm.events("parked"), 150, lambda: vm.api.why(vm.name))
+    assert login.run("echo back") == "back"
 
 
 @pytest.mark.long
@@ -49,9 +67,9 @@ def test_the_vm_is_awake_for_a_cron_job(vm):
     vm.run(f"echo '{due.tm_min} {due.tm_hour} * * * root date +\\%M > /tmp/cron-ran' > /etc/cron.d/report")
     vm.opened.callback(vm.run, "rm /etc/cron.d/report")
     vm.park()
-    vm.await_state("running", 180)
-    assert "/etc/cron.d/report" in vm.woke()
-    assert int(vm.run("until [ -s /tmp/cron-ran ]; do sleep 1; done; cat /tmp/cron-ran", timeout=180)) == due.tm_min
+    eventually(lambda: len(vm.events("parked")) == 2, 240, lambda: vm.api.why(vm.name))
+    assert ["/etc/cron.d/report" in each for each in vm.events("woke")] == [True]
+    assert int(vm.run("cat /tmp/cron-ran")) == due.tm_min
 
 
 def test_a_dhcp_lease_on_libvirts_nat_network_is_renewed_in_time(vm, tmp_path):
@@ -70,9 +88,9 @@ def test_a_dhcp_lease_on_libvirts_nat_network_is_renewed_in_time(vm, tmp_path):
 
     first = eventually(lease, 60)
     vm.park()
-    vm.await_state("running")
-    assert "lease" in vm.woke()
-    eventually(lambda: lease() > first, 50)
+    eventually(lambda: len(vm.events("parked")) == 2, 150, lambda: vm.api.why(vm.name))
+    assert "lease" in vm.events("woke")[0]
+    assert lease() > first
     vm.park()  # Each park has a fresh lease, or the next renewal could fall into it.
     assert run(*layout.on_host(), "curl", "-sI", "--noproxy", "*", "198.19.2.10").startswith("HTTP/1.1 200")
     assert vm.woke().startswith("TCP connection from 198.19.2.1 ")

@@ -122,9 +122,9 @@ class CallerView:
             for event in events:
                 yield event if event and name in (None, event.vm) and self.sees(event.vm) else None
 
-    def reload(self) -> None:
+    def reload(self) -> list[Finding]:
         self.require_operator("reload the configuration")
-        self._service.reload()
+        return self._service.reload()
 
     def require_operator(self, action: str) -> None:
         if not self._operator:

@@ -106,7 +106,12 @@ class _VmGauges(Collector):
         for vm in statuses:
             self._on_vm(printable(vm.name))
         for name, meaning, values in (
-            ("parked", "1 while the VM is parked.", [vm.state == "parked" for vm in statuses]),
+            (
+                "parked",
+                "1 while the VM is parked and does not run.",
+                [vm.state == "parked" and not vm.is_squeezed for vm in statuses],
+            ),
+            ("squeezed", "1 while the VM is parked and runs on.", [vm.is_squeezed for vm in statuses]),
             ("failed", "1 while the VM has not come back from a park.", [vm.state == "failed" for vm in statuses]),
             ("memory_bytes", "The VM's size.", [vm.memory_bytes for vm in statuses]),
             ("resident_bytes", "What the VM and its sink cost the host.", [vm.resident_bytes for vm in statuses]),

@@ -26,7 +26,7 @@ class Operations:
     reports: Reports
     admission: Admission
     stored_events: Events
-    reload: Callable[[], None]
+    reload: Callable[[], list[Finding]]
 
     def names(self) -> list[str]:
         return [entry.vm.name for entry in self.registry.all()]

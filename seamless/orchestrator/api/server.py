@@ -191,7 +191,7 @@ def _perform(request: Request, view: CallerView, fleet: FleetView, connection: C
         case "receive" if request.arrival:
             fleet.receive(vm, request.arrival, partial(connection.send, "held"), connection.hung_up)
         case "reload":
-            view.reload()
+            return view.reload()
         case "keep_awake":
             with view.keep_awake(vm, request.reason):
                 connection.send("held", True)

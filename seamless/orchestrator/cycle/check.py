@@ -5,10 +5,11 @@ import secrets
 from seamless.config.settings import MIB, VmSettings
 from seamless.hypervisor.machine import Hardware
 from seamless.linux import procfs
+from seamless.network.plan import NO_PLAN
 from seamless.orchestrator.cycle.cycle import Vm
 from seamless.orchestrator.cycle.host import Host
 from seamless.orchestrator.cycle.strategies import STRATEGIES
-from seamless.orchestrator.sinks.choose import choose
+from seamless.orchestrator.sinks.choose import Choice, choose
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import Refused
 from seamless.protocol.guest import Memory
@@ -28,12 +29,33 @@ def check(host: Host, vm: Vm, settings: VmSettings) -> ParkRecord:
     if job := machine.busy_with():
         raise Refused(f"{job} is under way; try again when it has ended")
     hardware = machine.hardware()
+    if hardware.memory_obstacle and strategy.frees_memory:
+        raise Refused(f"{hardware.memory_obstacle}; only --strategy ram can park it, and that frees nothing")
+    choice = _check_pause(host, vm, hardware, settings) if strategy.pauses else None
+    cap = Cap.of(hardware.pid)
+    if strategy.in_swap or not strategy.pauses:
+        _check_swap(hardware, cap, vm.guest(hardware).memory() if strategy.pauses else Memory(hardware.memory_bytes, 0))
+    return ParkRecord(
+        spare.token if (spare := vm.spare.record) else secrets.token_hex(8),
+        settings.strategy,
+        hardware,
+        choice.plan if choice else NO_PLAN,
+        gateways=choice.gateways if choice else (),
+        copy_obstacle=choice.copy_obstacle if choice else "",
+        cap=cap,
+        cpu_weight=CpuWeight.of(hardware.pid),
+        awake_bytes=cap.own_bytes(),
+        swapped_bytes=procfs.size_bytes(procfs.fields(f"/proc/{hardware.pid}/status")["VmSwap"]),
+        boot_id=procfs.boot_id(),
+    )
+
+
+def _check_pause(host: Host, vm: Vm, hardware: Hardware, settings: VmSettings) -> Choice:
+    strategy = STRATEGIES[settings.strategy]
     if obstacle := hardware.network_obstacle or hardware.pause_obstacle:
         raise Refused(obstacle)
     if hardware.save_obstacle and strategy.ends_qemu:
         raise Refused(f"it cannot be saved to disk, as {hardware.save_obstacle}; use --strategy swap")
-    if hardware.memory_obstacle and strategy.frees_memory:
-        raise Refused(f"{hardware.memory_obstacle}; only --strategy ram can park it, and that frees nothing")
     for diversion in host.diversions(hardware):
         diversion.check(tap_will_vanish=strategy.ends_qemu)
     site = host.sites.ranked(settings.sink_servers)[0][0]
@@ -44,23 +66,7 @@ def check(host: Host, vm: Vm, settings: VmSettings) -> ParkRecord:
     inventory = guest.inventory()
     if inventory.inhibitors:
         raise Refused(f"the guest inhibits parking: {'; '.join(inventory.inhibitors[:3])}")
-    cap = Cap.of(hardware.pid)
-    if strategy.in_swap:
-        _check_swap(hardware, cap, guest.memory())
-    choice = choose(inventory, hardware.nics, settings, site.cpu_flags(), bool(site.server))
-    return ParkRecord(
-        secrets.token_hex(8),
-        settings.strategy,
-        hardware,
-        choice.plan,
-        gateways=choice.gateways,
-        copy_obstacle=choice.copy_obstacle,
-        cap=cap,
-        cpu_weight=CpuWeight.of(hardware.pid),
-        awake_bytes=cap.own_bytes(),
-        swapped_bytes=procfs.size_bytes(procfs.fields(f"/proc/{hardware.pid}/status")["VmSwap"]),
-        boot_id=procfs.boot_id(),
-    )
+    return choose(inventory, hardware.nics, settings, site.cpu_flags(), bool(site.server))
 
 
 def _check_swap(hardware: Hardware, cap: Cap, memory: Memory) -> None:

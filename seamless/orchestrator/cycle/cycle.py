@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Iterator
@@ -22,10 +23,12 @@ from seamless.orchestrator.guest.agent import AgentGuest
 from seamless.orchestrator.guest.agent_link import AgentLink
 from seamless.orchestrator.guest.guest import Guest
 from seamless.orchestrator.sinks.copies import Copies
+from seamless.orchestrator.sinks.spare import Spare
 from seamless.orchestrator.sinks.vm_sink import VmSink
 from seamless.orchestrator.store.park_log import ParkLog
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import SeamlessError
+from seamless.swap_suspend.squeeze import Squeezer
 from seamless.swap_suspend.working_set import WorkingSet
 
 _log = logging.getLogger(__name__)
@@ -41,6 +44,7 @@ class Vm:
     agent: AgentLink
     working_set: WorkingSet
     intake: Intake = dataclasses.field(default_factory=Intake)
+    spare: Spare = dataclasses.field(default_factory=Spare)
 
     def guest(self, hardware: Hardware) -> Guest:
         """The one place that decides what kind of guest it is."""
@@ -52,6 +56,8 @@ class Cycle:
         self.host, self.vm, self.settings, self.reason = host, vm, settings, reason
         self.machine, self.working_set, self.guest = vm.machine, vm.working_set, vm.guest(record.hardware)
         self.strategy = STRATEGIES.get(record.strategy, RAM)  # A later release's park is only ever woken.
+        self.spare = vm.spare
+        self.resumed_seconds = 0.0  # that the last brief run took to begin
         self.course = Course(vm.name, State.PARKED if record.state == State.PARKED else State.PARKING)
         self.triggers = Triggers()
         self.guest.is_wanted = lambda: self.course.state is State.PARKING and self._must_turn_round()
@@ -64,6 +70,17 @@ class Cycle:
         self.traffic.gate.copies_may_speak = lambda: time.monotonic() < self.guest.frozen_until
         for nic in self.traffic.nics:
             nic.has_tap = lambda: self.guest.hardware.is_alive()
+
+    @functools.cached_property
+    def squeezer(self) -> Squeezer:
+        record = self.log.record
+        if not record.cap:
+            raise SeamlessError("its cgroup has ended")
+        return Squeezer(record.cap, record.hardware.pid, self.settings.resident_target_bytes)
+
+    @property
+    def is_squeezed(self) -> bool:
+        return self.course.state is State.PARKED and not self.strategy.pauses and not self.triggers.first
 
     def step(self, kind: type[Step]) -> Step:
         return kind(**{need.name: getattr(self, need.name) for need in dataclasses.fields(kind)})
@@ -91,6 +108,11 @@ class Cycle:
         """Of the VM's cgroup, and of its sink."""
         cap = self.log.record.cap
         return cap.charged_bytes() if cap else 0, self.sink.resident_bytes()
+
+    def has_grown(self, by_bytes: int) -> bool:
+        """Since it was trimmed."""
+        cap, trimmed_bytes = self.log.record.cap, self.log.record.trimmed_bytes
+        return bool(cap and trimmed_bytes and cap.charged_bytes() > trimmed_bytes + by_bytes)
 
     def remember(self, **changes: Any) -> None:
         """In the VM's history."""

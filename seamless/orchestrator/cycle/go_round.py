@@ -5,13 +5,15 @@ import logging
 import time
 from collections.abc import Callable
 
+from seamless.network.frames import Packet
 from seamless.orchestrator.cycle import parked_monitor
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.resume import NotRestored
 from seamless.orchestrator.cycle.state import State, Transition
 from seamless.orchestrator.cycle.tidy_up import tidy_up
-from seamless.orchestrator.cycle.triggers import Trigger, TurnedRound
+from seamless.orchestrator.cycle.triggers import DEEPER, Trigger, TurnedRound
 from seamless.orchestrator.cycle.wake import Woken, wake
+from seamless.orchestrator.idle.rounds import Purpose, Wake
 from seamless.protocol.api import WakeReport
 from seamless.protocol.errors import SeamlessError, UnknownVm
 
@@ -31,10 +33,13 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
             _note_ending(cycle, error)
     trigger = cycle.triggers.first or Trigger("failure", "unknown")
     cycle.course.move(Transition.WAKE)
-    needed_bytes = cycle.log.record.awake_bytes if cycle.course.slept and cycle.strategy.frees_memory else 0
+    gate, is_reported = cycle.traffic.gate, cycle.course.slept and trigger.kind != DEEPER
+    needs_room = is_reported and cycle.strategy.frees_memory and cycle.strategy.pauses
+    needed_bytes, heard = cycle.log.record.awake_bytes if needs_room else 0, gate.last_heard
     woken = _wake_for_good(cycle, 0 if trigger.kind == "outside" else needed_bytes)
-    report = WakeReport(trigger.cause, time.monotonic() - trigger.at, trigger.kind, time.time(), woken.phases)
-    came_back = cycle.course.slept and not cycle.course.is_lost and cycle.guest.hardware.is_alive()
+    seconds = time.monotonic() - trigger.at + (cycle.resumed_seconds if gate.runs_briefly else 0)
+    report = WakeReport(trigger.cause, seconds, trigger.kind, time.time(), woken.phases)
+    came_back = is_reported and not cycle.course.is_lost and cycle.guest.hardware.is_alive()
     if came_back:
         cycle.remember(wakes=cycle.host.journal.history(cycle.vm.uuid).wakes + 1, last_wake=report)
     cycle.host.on_change()
@@ -42,10 +47,10 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
     with cycle.surviving("reporting the wake"):
         if came_back:
             cycle.log.event("woke", f"{report.cause}; it took {report.seconds * 1000:.0f} ms")
-            cycle.host.on_woke(
-                cycle.vm.name, report, report.at - (cycle.log.record.parked_at or report.at), needed_bytes
-            )
-        elif cycle.course.slept:
+            if (occasion := _occasion(cycle, trigger, heard)).purpose:
+                cycle.spare.expect()
+            cycle.host.on_woke(cycle.vm.name, report, occasion, needed_bytes)
+        elif is_reported:
             cycle.log.event("stopped", f"it was stopped while it was parked ({report.cause})")
         for flow, seconds in list(cycle.traffic.gate.gave_up.items()):
             cycle.log.note_loss(f"{flow.peer} port {flow.peer_port} hung up after {seconds:.0f} s without an answer")
@@ -55,6 +60,21 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
         tidy_up(cycle, woken.port)
         with contextlib.suppress(SeamlessError):
             cycle.log.close()
+
+
+def _occasion(cycle: Cycle, trigger: Trigger, heard: Packet | None) -> Wake:
+    record, knock, purpose = cycle.log.record, cycle.traffic.gate.knock, Purpose.USE
+    if trigger.kind == "upkeep":
+        purpose = Purpose.UPKEEP
+    elif trigger.kind == "timer" and record.alarm_for_work:
+        purpose = Purpose.WORK
+    elif knock and trigger.cause == knock.describe() and (knock.is_ssh or not knock.has_asked):
+        purpose = Purpose.CALLER
+    parked_seconds = time.time() - record.parked_at if record.parked_at else 0
+    heard = heard if cycle.client_waits else None
+    return Wake(
+        trigger.at, parked_seconds, record.strategy, Purpose.USE if cycle.triggers.requested else purpose, knock, heard
+    )
 
 
 def _note_ending(cycle: Cycle, error: Exception) -> None:

@@ -9,6 +9,7 @@ from seamless.network.diversion import Diversion
 from seamless.network.linux_bridge import BridgeDiversion
 from seamless.network.open_vswitch import OpenVswitchDiversion
 from seamless.orchestrator.capacity.admission import Admission
+from seamless.orchestrator.idle.rounds import Wake
 from seamless.orchestrator.sinks.placing import Sites
 from seamless.orchestrator.store.events import Events
 from seamless.orchestrator.store.journal import Journal
@@ -26,9 +27,7 @@ class Host:
     workers: Workers
     on_change: Callable[[], None]  # The hypervisor's state of a VM may have changed.
     on_parked: Callable[[str, dict[str, float], int], None]  # the VM, the phases and the bytes freed
-    on_woke: Callable[
-        [str, WakeReport, float, int], None
-    ]  # the seconds that it was parked, and the bytes that it needs
+    on_woke: Callable[[str, WakeReport, Wake, int], None]  # and the bytes that it needs
     on_failure: Callable[[str, str], None]  # the VM, and "park" or "wake"
 
     def diversions(self, hardware: Hardware) -> list[Diversion]:

@@ -17,6 +17,8 @@ def notice(cycle: Cycle, happening: str) -> None:
     elif happening == "reset":
         cycle.guest.was_reset = True
         cycle.triggers.wake_for("outside", "somebody else reset it")
+    elif happening == "migration" and not cycle.strategy.pauses:
+        cycle.triggers.wake_for("outside", _MIGRATING)
     elif happening == "migration":
         cycle.host.workers.start("migration", _call_off_migration, cycle)
     cycle.triggers.attention.set()

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 
 from seamless.config.settings import VmSettings
@@ -12,7 +14,9 @@ from seamless.orchestrator.cycle.go_round import go_round
 from seamless.orchestrator.cycle.host import Host
 from seamless.orchestrator.cycle.park import park
 from seamless.orchestrator.cycle.state import State, Transition
+from seamless.orchestrator.cycle.strategies import STRATEGIES
 from seamless.orchestrator.cycle.take_over import take_over
+from seamless.orchestrator.cycle.triggers import DEEPER
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import Refused, RolledBack, SeamlessError, UnknownVm
 from seamless.service.workers import NoThread
@@ -27,6 +31,7 @@ class Lifecycle:
         self.vm = vm
         self.cycle: Cycle | None = None
         self.kept_awake: list[str] = []
+        self.wanted_at = -math.inf  # when somebody last asked for it to be awake
         self._starting = threading.Lock()
 
     @property
@@ -53,6 +58,10 @@ class Lifecycle:
                     begin = functools.partial(park, progress=progress)
                     cycle = self._begin(settings, self.check(settings), reason, begin)
                     break
+            if cycle.strategy.pauses != STRATEGIES[settings.strategy].pauses:
+                cycle.triggers.wake_for(
+                    "request" if cycle.strategy.pauses else DEEPER, f"a change to {settings.strategy}"
+                )
             if not cycle.triggers.first:
                 break
             try:
@@ -68,6 +77,13 @@ class Lifecycle:
             outcome = f"again, but {'; '.join(cycle.log.losses[:3])}" if cycle.log.losses else "as before"
             raise RolledBack(f"{ending}. The VM runs {outcome}")
 
+    def drop_spare(self) -> None:
+        """It is not going to park again soon."""
+        with self._no_other_start(), contextlib.suppress(SeamlessError):  # The sweep removes it later.
+            is_taken = (cycle := self.away) and cycle.course.state is State.PARKING and cycle.strategy.pauses
+            if not is_taken and (record := self.vm.spare.drop()):
+                self._host.sites.of(record).remove(record.sink_name)
+
     def recover(self, settings: VmSettings, find: Callable[[], ParkRecord | None]) -> None:
         """Take over a park that this daemon did not begin, unless one of its own is under way."""
         with self._no_other_start():
@@ -76,6 +92,7 @@ class Lifecycle:
 
     def wake(self, cause: str) -> None:
         """Returns when the VM serves."""
+        self.wanted_at = time.monotonic()
         with self._no_other_start():
             cycle = self.cycle
         if cycle:

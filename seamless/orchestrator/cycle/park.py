@@ -27,8 +27,13 @@ def park(cycle: Cycle, progress: Callable[[str, str], None]) -> None:
         cycle.proceed()
         log.update(state=State.PARKED)
 
+    if cycle.strategy.pauses:
+        cycle.spare.drop()
     freed_bytes = max(0, log.record.awake_bytes - sum(cycle.resident_bytes()))
     cycle.remember(park_phases=phases)
     cycle.host.on_parked(cycle.vm.name, phases, freed_bytes)
-    log.event("parked", f"{cycle.reason}; freed {freed_bytes // MIB} MiB in {sum(phases.values()):.1f} s")
+    log.event(
+        "parked" if cycle.strategy.pauses else "squeezed",
+        f"{cycle.reason}; freed {freed_bytes // MIB} MiB in {sum(phases.values()):.1f} s",
+    )
     cycle.course.move(Transition.PARK)

@@ -12,6 +12,7 @@ from seamless.orchestrator.cycle.steps.trim import Trim
 from seamless.orchestrator.cycle.triggers import TurnedRound
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import SeamlessError, UnknownVm
+from seamless.swap_suspend.squeeze import LOOK_SECONDS
 
 _GROWTH_BYTES = 32 * MIB
 _REMOTE_LOOK_SECONDS = 1.0  # A sink server must first have been silent for a while.
@@ -19,6 +20,22 @@ _REMOTE_LOOK_SECONDS = 1.0  # A sink server must first have been silent for a wh
 
 def watch(cycle: Cycle) -> None:
     """In the VM's own thread, which sleeps until something asks for its attention."""
+    _watch_paused(cycle) if cycle.strategy.pauses else _watch_squeezed(cycle)
+
+
+def _watch_squeezed(cycle: Cycle) -> None:
+    triggers = cycle.triggers
+    triggers.attention.set()
+    while not triggers.wanted.wait(LOOK_SECONDS):
+        if triggers.attention.is_set():
+            triggers.attention.clear()
+            notice_interference(cycle)
+        with contextlib.suppress(TurnedRound, OSError):  # The VM has ended.
+            if news := cycle.squeezer.look(cycle.proceed, lambda size: size < cycle.host.admission.room_bytes()):
+                cycle.log.event("read_back", news)
+
+
+def _watch_paused(cycle: Cycle) -> None:
     triggers, has_news, ran_seconds = cycle.triggers, True, 0.0
     while not triggers.first:
         if _is_due(cycle.log.record):
@@ -41,24 +58,23 @@ def watch(cycle: Cycle) -> None:
 
 def look_at(cycle: Cycle) -> None:
     """From another thread, for all that gives no event. Rousing each VM's thread would cost several times as much."""
-    if cycle.course.state is State.PARKED and (
-        _is_due(cycle.log.record)  # The wall clock may have been stepped.
-        or cycle.sink.trouble()
-        or cycle.machine.revision() != cycle.course.seen_revision
-        or _has_grown(cycle)
+    if (
+        cycle.course.state is State.PARKED
+        and cycle.strategy.pauses
+        and (
+            _is_due(cycle.log.record)  # The wall clock may have been stepped.
+            or cycle.sink.trouble()
+            or cycle.machine.revision() != cycle.course.seen_revision
+            or cycle.has_grown(_GROWTH_BYTES)
+        )
     ):
         cycle.triggers.attention.set()
-
-
-def _has_grown(cycle: Cycle) -> bool:
-    cap, trimmed_bytes = cycle.log.record.cap, cycle.log.record.trimmed_bytes
-    return bool(cap and trimmed_bytes and cap.charged_bytes() > trimmed_bytes + _GROWTH_BYTES)
 
 
 def _trim_again(cycle: Cycle) -> None:
     """A snapshot or a dump reads all of the VM's memory back."""
     with contextlib.suppress(TurnedRound, SeamlessError):  # It stays parked all the same.
-        if _has_grown(cycle) and not cycle.machine.busy_with():
+        if cycle.has_grown(_GROWTH_BYTES) and not cycle.machine.busy_with():
             before_bytes = cycle.resident_bytes()[0]
             cycle.log.note(trimmed_bytes=before_bytes)  # If swap is full, that is not tried every few seconds.
             cycle.log.note(**cycle.step(Trim).do() or {})
@@ -96,6 +112,7 @@ def notice_interference(cycle: Cycle) -> None:
         if not is_undisturbed(cycle, state):
             active = "started" if cycle.strategy.ends_qemu or not cycle.guest.hardware.is_alive() else "resumed"
             deed = active if state in ("running", "paused") else "stopped"
+            deed = "paused" if state == "paused" and deed == "resumed" else deed
             cycle.triggers.wake_for("outside", f"somebody else {deed} it")
         elif state == "paused" and cycle.machine.hardware().nics != cycle.guest.hardware.nics:
             cycle.triggers.wake_for("outside", "somebody else changed its NICs, or the state of a link")

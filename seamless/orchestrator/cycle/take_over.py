@@ -5,7 +5,7 @@ import socket
 
 from seamless.hypervisor.machine import Hardware, Machine
 from seamless.network.diversion import TAP_PREFIXES
-from seamless.network.plan import Plan, flow_of
+from seamless.network.plan import NO_PLAN, flow_of
 from seamless.orchestrator.cycle.cycle import Cycle, Vm
 from seamless.orchestrator.cycle.host import Host
 from seamless.orchestrator.cycle.parked_monitor import notice_interference
@@ -19,7 +19,6 @@ from seamless.orchestrator.cycle.strategies import STRATEGIES
 from seamless.orchestrator.cycle.triggers import TurnedRound
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import SeamlessError
-from seamless.protocol.inventory import Firewall
 
 _UNRECORDED = "parked without a record"
 
@@ -78,4 +77,4 @@ def stray_park(machine: Machine) -> ParkRecord | None:
 
 
 def _unrecorded(hardware: Hardware, steps: tuple[str, ...]) -> ParkRecord:
-    return ParkRecord("lost", "ram", hardware, Plan((), (), (), Firewall()), _UNRECORDED, steps)
+    return ParkRecord("lost", "ram", hardware, NO_PLAN, _UNRECORDED, steps)

@@ -23,7 +23,7 @@ class Traffic:
         self._vm_name, self._settings = vm_name, settings
         self.nics = nics
         self.gate = Gate(
-            Rules(plan, settings.ignore_sources),
+            Rules(plan, settings.ignore_sources, settings.wake_sources),
             functools.partial(triggers.wake_for, "traffic"),
             self._answer_monitor,
             triggers.need_upkeep,

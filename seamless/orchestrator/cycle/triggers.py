@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 CARRY_HOME_SECONDS = 8
+DEEPER = "deeper"  # the kind of a trigger that ends a squeeze only so that the VM can be paused
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Triggers:
         self.intake: Trigger | None = None  # a wake that is due at its `at`
         self.upkeep = ""  # what the VM must briefly run for
         self.requested = False  # Somebody has asked for a wake, which makes a failed one try again.
+        self.wanted = threading.Event()  # There is a `first`.
         self.attention = threading.Event()  # set by all of these, and by news from the hypervisor
 
     def wake_for(self, kind: str, cause: str) -> None:
@@ -31,6 +33,7 @@ class Triggers:
         if not self.first or kind == "request":
             self.first = self.first or Trigger(kind, cause)
             self.requested |= kind == "request"
+            self.wanted.set()
             self.attention.set()
 
     def carry_home(self, cause: str) -> None:

@@ -53,11 +53,14 @@ def wake(cycle: Cycle) -> Woken:
     if groups:
         ahead("export", lambda: [cycle.copies.export(group) for group in groups])
     if was_paused:
-        with phase("resume", "resuming it"):
-            resume(cycle)
+        if gate.runs_briefly:
+            phases["resume"] = cycle.resumed_seconds
+        else:
+            with phase("resume", "resuming it"):
+                resume(cycle)
         with phase("clock", "setting its clock"), cycle.surviving("clock"), contextlib.suppress(NoAnswer):
             # The client is not kept waiting for a slow agent. Its clock is then set after the wake.
-            _finish_clock(cycle, early, is_stale=phases["resume"] > _STALE_SECONDS)
+            _finish_clock(cycle, early, is_stale=not gate.runs_briefly and phases["resume"] > _STALE_SECONDS)
     ports = gate.open()
     copied_ports = {socket.local.port for group in groups for socket in group.sockets}
     if groups and ports and not cycle.copies.wanted and not ports & copied_ports:

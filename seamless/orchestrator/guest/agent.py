@@ -9,17 +9,25 @@ from seamless.orchestrator.guest.agent_link import AgentLink
 from seamless.orchestrator.guest.guest import Capability, Guest
 from seamless.orchestrator.guest.vetting import vet
 from seamless.protocol import guest as messages
-from seamless.protocol.idle import GetSchedule, GetUsage, IgnoreRules, Schedule, Usage
+from seamless.protocol.idle import GetSchedule, GetUsage, Identify, Identity, IgnoreRules, Schedule, StartUpdates, Usage
 from seamless.protocol.inventory import Inventory
 from seamless.protocol.state import Delta, Snapshot, Update
 
 T = TypeVar("T")
 _DISCOVER_SECONDS = 45
-_BRIEF_SECONDS = 10
+_BRIEF_SECONDS, _IDENTIFY_SECONDS = 10, 3
 _PROBES_PER_SECOND = 100
 _LEASE_SECONDS = messages.ABANDONED_SECONDS - 10
 # A client or another VM waits for these, or they are repeated, so their deadlines are more than a guard against a hang.
-_URGENT = (messages.Checkpoint, messages.CatchUp, messages.HandOver, messages.Graft, messages.SetClock, GetUsage)
+_URGENT = (
+    messages.Checkpoint,
+    messages.CatchUp,
+    messages.HandOver,
+    messages.Graft,
+    messages.SetClock,
+    GetUsage,
+    Identify,
+)
 
 
 class AgentGuest(Guest):
@@ -65,6 +73,12 @@ class AgentGuest(Guest):
     def schedule(self) -> Schedule:
         return self._ask(GetSchedule(), Schedule)
 
+    def identify(self, request: Identify) -> Identity:
+        return self._ask(request, Identity, _IDENTIFY_SECONDS)
+
+    def start_updates(self) -> None:
+        self._ask(StartUpdates(), messages.Done)
+
     def memory(self) -> messages.Memory:
         return self._ask(messages.GetMemory(), messages.Memory)
 
@@ -82,10 +96,10 @@ class AgentGuest(Guest):
         self._ask(messages.SetClock(time.time_ns()), messages.Done, timeout_seconds)
         self._clock_is_behind = False
 
-    def after_wake(self, parked_seconds: float) -> None:
+    def after_wake(self, parked_seconds: float, for_work: bool = False) -> None:
         if self._clock_is_behind:  # The agent did not answer at the wake.
             self._set_clock_late()
-        self._ask(messages.Finish(parked_seconds), messages.Done, _BRIEF_SECONDS)
+        self._ask(messages.Finish(parked_seconds, for_work), messages.Done, _BRIEF_SECONDS)
 
     def _set_clock_late(self) -> None:
         """An agent that is slow to answer was slow to read the time, so it first gets to finish what it does."""

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from seamless.hypervisor.machine import Hardware
 from seamless.linux import procfs
+from seamless.protocol.errors import Refused
 from seamless.protocol.guest import CatchUp, Checkpoint, Confirmation, Memory
-from seamless.protocol.idle import IgnoreRules, Schedule, Usage
+from seamless.protocol.idle import Identify, Identity, IgnoreRules, Schedule, Usage
 from seamless.protocol.inventory import Inventory
 from seamless.protocol.state import Delta, Snapshot, Update
 
@@ -60,6 +61,12 @@ class Guest(abc.ABC):
     def schedule(self) -> Schedule:
         return Schedule(())
 
+    def identify(self, request: Identify) -> Identity:
+        return Identity()
+
+    def start_updates(self) -> None:
+        raise Refused("it cannot be asked to start its updates")
+
     def memory(self) -> Memory:
         return Memory(self.hardware.memory_bytes, 0)
 
@@ -76,7 +83,7 @@ class Guest(abc.ABC):
     def set_clock(self, timeout_seconds: float) -> None:  # noqa: B027
         """May be called while it is still paused."""
 
-    def after_wake(self, parked_seconds: float) -> None:  # noqa: B027
+    def after_wake(self, parked_seconds: float, for_work: bool = False) -> None:  # noqa: B027
         """Undo whatever is left of the park in it, and run its hooks."""
 
     # With `COPIES`:

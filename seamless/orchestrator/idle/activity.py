@@ -1,10 +1,11 @@
 """What a VM's samples add up to: when it was last used, and for what. Times are those of `time.monotonic`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from seamless.config.quantities import about_size
 from seamless.config.settings import VmSettings
-from seamless.protocol.idle import Usage
+from seamless.orchestrator.idle.work import other_work, scheduled_jobs
+from seamless.protocol.idle import Identify, Usage
 
 _WINDOW_SECONDS = 15.0  # over which a blip of CPU or disk, such as a journal's flush, is averaged away
 
@@ -13,6 +14,7 @@ _WINDOW_SECONDS = 15.0  # over which a blip of CPU or disk, such as a journal's 
 class Use:
     at: float
     what: str  # a noun phrase
+    who: Identify | None = None  # how the guest can be asked for the process behind it
 
 
 def latest(*uses: Use | None) -> Use | None:
@@ -20,23 +22,45 @@ def latest(*uses: Use | None) -> Use | None:
 
 
 @dataclass(frozen=True)
-class Sample:
-    at: float
-    usage: Usage
-    traffic: Use | None = None  # the last use of the network so far
+class Heard:
+    """The last of each kind of traffic so far."""
 
-
-def terminal_use(sample: Sample) -> Use | None:
-    idle_seconds = sample.usage.login_idle_seconds
-    return None if idle_seconds is None else Use(sample.at - idle_seconds, "input or output on a terminal")
+    use: Use | None = None  # that a peer began
+    own: Use | None = None  # that the VM began. It is no use, but would not happen during a pause.
+    passing: Use | None = None  # a scheduled job's, or that of a caller who has yet to log in
 
 
 @dataclass(frozen=True)
-class _Load:
+class Sample:
+    at: float
+    usage: Usage
+    traffic: Heard = field(default_factory=Heard)
+
+
+def had_a_job(before: Usage, after: Usage) -> bool:
+    """Whether a scheduled job ran between two samples. What the guest did meanwhile is taken for that job's work."""
+    return before.jobs_ended != after.jobs_ended or any(scheduled_jobs(before)) or any(scheduled_jobs(after))
+
+
+def terminal_use(sample: Sample) -> Use | None:
+    idle_seconds, who = (
+        sample.usage.login_idle_seconds,
+        Identify(sample.usage.terminal) if sample.usage.terminal else None,
+    )
+    return None if idle_seconds is None else Use(sample.at - idle_seconds, "input or output on a terminal", who)
+
+
+@dataclass(frozen=True)
+class Load:
     start: float
     end: float
     cpu_seconds: float
     disk_bytes: int
+
+    @classmethod
+    def between(cls, before: Sample, after: Sample) -> "Load":
+        cpu_seconds = after.usage.cpu_busy_seconds - before.usage.cpu_busy_seconds
+        return cls(before.at, after.at, cpu_seconds, after.usage.disk_bytes - before.usage.disk_bytes)
 
 
 @dataclass(frozen=True)
@@ -46,12 +70,14 @@ class Activity:
     watched_since: float
     sample: Sample  # the newest
     guest_use: Use | None = None
-    loads: tuple[_Load, ...] = ()
+    loads: tuple[Load, ...] = ()
+    job_load: Use | None = None
+    work: Use | None = None  # the last that was seen waiting, apart from scheduled jobs
 
     @property
     def last_use(self) -> Use | None:
         """None if there was none since the watch began."""
-        use = latest(self.guest_use, self.sample.traffic, terminal_use(self.sample))
+        use = latest(self.guest_use, self.sample.traffic.use, terminal_use(self.sample))
         return use if use and use.at >= self.watched_since else None
 
     @property
@@ -65,23 +91,24 @@ class Activity:
 
 
 def observe(activity: Activity, sample: Sample, settings: VmSettings) -> Activity:
-    before = activity.sample
-    cpu_seconds = sample.usage.cpu_busy_seconds - before.usage.cpu_busy_seconds
-    disk_bytes = sample.usage.disk_bytes - before.usage.disk_bytes
-    if cpu_seconds < 0 or disk_bytes < 0:
+    load = Load.between(activity.sample, sample)
+    if load.cpu_seconds < 0 or load.disk_bytes < 0:
         return Activity(activity.watched_since, sample, Use(sample.at, "a restart of the guest or its agent"))
+    if work := next(other_work(sample.usage, settings), None):
+        activity = replace(activity, work=Use(sample.at, work))
     window_seconds = min(_WINDOW_SECONDS, settings.idle_after_seconds or _WINDOW_SECONDS)
-    loads = (
-        *(load for load in activity.loads if load.end > sample.at - window_seconds),
-        _Load(before.at, sample.at, cpu_seconds, disk_bytes),
-    )
-    what = _busy_with(loads, window_seconds, settings)
+    loads = tuple(each for each in activity.loads if each.end > sample.at - window_seconds)
+    use = None
+    if not had_a_job(activity.sample.usage, sample.usage):
+        use = busy_with(loads := (*loads, load), window_seconds, settings)
+    elif job_load := busy_with((load,), 0, settings):
+        activity = replace(activity, job_load=job_load)
     if inhibitors := sample.usage.inhibitors:
-        what = f"the inhibitor {inhibitors[0]}"
-    return replace(activity, sample=sample, loads=loads, guest_use=Use(sample.at, what) if what else activity.guest_use)
+        use = Use(sample.at, f"the inhibitor {inhibitors[0]}")
+    return replace(activity, sample=sample, loads=loads, guest_use=use or activity.guest_use)
 
 
-def _busy_with(loads: tuple[_Load, ...], window_seconds: float, settings: VmSettings) -> str | None:
+def busy_with(loads: tuple[Load, ...], window_seconds: float, settings: VmSettings) -> Use | None:
     """The average must be over the limit, so that a blip is no use; the newest load too, so that use ends on time."""
     newest = loads[-1]
     seconds, span = newest.end - newest.start, max(window_seconds, newest.end - loads[0].start)
@@ -89,8 +116,8 @@ def _busy_with(loads: tuple[_Load, ...], window_seconds: float, settings: VmSett
         return None
     cpu_percent = 100 * newest.cpu_seconds / seconds
     if min(cpu_percent, 100 * sum(load.cpu_seconds for load in loads) / span) > settings.busy_cpu_percent:
-        return f"CPU load of {cpu_percent:.0f}%"
+        return Use(newest.end, f"CPU load of {cpu_percent:.0f}%", Identify())
     disk_rate = newest.disk_bytes / seconds
     if min(disk_rate, sum(load.disk_bytes for load in loads) / span) > settings.busy_disk_bytes_per_second:
-        return f"disk traffic of {about_size(disk_rate)}/s"
+        return Use(newest.end, f"disk traffic of {about_size(disk_rate)}/s", Identify())
     return None

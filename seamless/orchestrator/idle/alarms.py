@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime, time, timedelta
+from datetime import datetime
 from fnmatch import fnmatchcase
 from importlib.resources import files
 
@@ -15,13 +15,15 @@ from seamless.protocol.idle import Due, Schedule
 from seamless.protocol.text import printable
 
 _HOUSEKEEPING = tomllib.loads((files("seamless.orchestrator.idle") / "housekeeping.toml").read_text())["patterns"]
-_WORK = {"cron": "the cron job", "timer": "the timer", "dhcp": "the renewal of the DHCP lease on"}
+_WAKE_SECONDS = {"disk": 30}  # by strategy, beyond `wake_lead`
+_WORK = {"cron": "the cron job", "at": "the at job", "timer": "the timer", "dhcp": "the renewal of the DHCP lease on"}
 
 
 @dataclass(frozen=True)
 class Alarm:
     in_seconds: float  # never negative
     cause: str
+    for_work: bool = True  # The VM parks again when that is over.
 
 
 def next_wake(schedule: Schedule, settings: VmSettings, now: datetime, name: str = "") -> Alarm | None:
@@ -34,43 +36,35 @@ def next_wake(schedule: Schedule, settings: VmSettings, now: datetime, name: str
         for due in schedule.due
         if counts(due, settings)
     ]
-    for start, end in settings.awake_hours:
-        alarms.append(Alarm(seconds_until(start, now), f"its awake hours, {describe_hours(start, end)}, begin"))
+    for hours in settings.awake_hours:
+        alarms.append(Alarm(hours.begin_in_seconds(now), f"its awake hours, {hours}, begin", for_work=False))
     if turn := update_turn(name, settings):
-        alarms.append(Alarm(seconds_until(turn[0], now), f"its turn for updates, {describe_hours(*turn)}, begins"))
+        alarms.append(Alarm(turn.begin_in_seconds(now), f"its turn for updates, {turn}, begins"))
     if (longest := settings.max_park_seconds) is not None:
-        alarms.append(Alarm(longest, f"it has been parked for its max_park of {show_duration(longest)}"))
+        cause = f"it has been parked for its max_park of {show_duration(longest)}"
+        alarms.append(Alarm(longest, cause, for_work=False))
     return min(alarms, key=lambda alarm: alarm.in_seconds, default=None)
 
 
 def counts(due: Due, settings: VmSettings) -> bool:
     skipped = [*settings.skip_timers, *(_HOUSEKEEPING if HOUSEKEEPING in settings.skip_timers else ())]
-    return due.kind == "dhcp" or _matches(due.name, settings.wake_for) or not _matches(due.name, skipped)
+    return due.kind == "dhcp" or _matches(due, settings.wake_for) or not _matches(due, skipped)
 
 
 def lead_seconds(due: Due, settings: VmSettings) -> float:
     """The host needs time to wake the VM, and then the guest to notice the time."""
-    return settings.wake_lead_seconds + max(0.0, due.lead_seconds)
+    return settings.wake_lead_seconds + _WAKE_SECONDS.get(settings.strategy, 0) + max(0.0, due.lead_seconds)
 
 
 def describe_due(due: Due) -> str:
     return f"{_WORK.get(due.kind, 'the job')} {printable(due.name)}"
 
 
-def describe_hours(start: time, end: time) -> str:
-    return f"{start:%H:%M}-{end:%H:%M}"
-
-
-def seconds_until(clock: time, now: datetime) -> float:
-    """Until the host's clock next shows this time, a change of summer time included."""
-    today = now.astimezone().date()
-    waits = (datetime.combine(today + timedelta(days), clock).timestamp() - now.timestamp() for days in range(3))
-    return next(wait for wait in waits if wait > 0)
-
-
-def is_within(start: time, end: time, now: datetime) -> bool:
-    return seconds_until(end, now) < seconds_until(start, now)
-
-
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(pattern in (name, name.removesuffix(".timer")) or fnmatchcase(name, pattern) for pattern in patterns)
+def _matches(due: Due, patterns: Iterable[str]) -> bool:
+    """A timer also goes by its service's name, and a user's by its name without the user."""
+    if due.kind != "timer":
+        return any(pattern == due.name or fnmatchcase(due.name, pattern) for pattern in patterns)
+    timer = due.name.rpartition("/")[2]
+    stem = timer.removesuffix(".timer")
+    names = (due.name, timer, due.unit or f"{stem}.service")
+    return any(pattern in (*names, stem) or any(fnmatchcase(name, pattern) for name in names) for pattern in patterns)

@@ -13,7 +13,7 @@ from seamless.config.settings import VmSettings
 from seamless.network.frames import Flow
 
 _JITTER = 0.15  # of a period
-_EXCHANGE_GAP_SECONDS = 0.7  # more than a round trip, and less than the shortest period that SSH offers
+EXCHANGE_GAP_SECONDS = 0.7  # more than a round trip, and less than the shortest period that SSH offers
 _SSH_PORT = 22
 
 
@@ -21,6 +21,7 @@ class Segment(NamedTuple):
     at: float
     to_vm: bool
     size_bytes: int
+    is_own: bool = False  # on a connection that the VM opened, or in an exchange that it began
 
     @property
     def shape(self) -> tuple[bool, int]:
@@ -48,7 +49,7 @@ def find_keepalives(segments: Sequence[Segment], flow: Flow, settings: VmSetting
 def _exchanges(segments: Sequence[Segment]) -> list[_Exchange]:
     exchanges: list[_Exchange] = []
     for segment in segments:
-        if not exchanges or segment.at - exchanges[-1][-1].at > _EXCHANGE_GAP_SECONDS:
+        if not exchanges or segment.at - exchanges[-1][-1].at > EXCHANGE_GAP_SECONDS:
             exchanges.append([])
         exchanges[-1].append(segment)
     return exchanges

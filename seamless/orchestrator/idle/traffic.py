@@ -1,95 +1,97 @@
 """Follow a running VM's conversations, to find the last time that its network was really used.
 
-Nothing is use unless the VM takes part. That alone rules out scans, stray segments and frames flooded to every port.
+Nothing is use unless a peer begins it and the VM takes part. That alone rules out scans, stray segments and frames
+flooded to every port. What the VM begins is kept apart: it needs a VM that runs, but not one that has its memory.
 """
 
-import math
 from collections import OrderedDict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from ipaddress import ip_address
 
 from seamless.config.settings import VmSettings
-from seamless.network.frames import ACK, RST, SYN, Flow, Kind, Packet, is_wireguard_upkeep
+from seamless.network.frames import RST, Flow, Kind, Packet
+from seamless.network.knocks import Knock
 from seamless.network.watch import Capture, Sighting
-from seamless.orchestrator.idle.activity import Use, latest
-from seamless.orchestrator.idle.heartbeats import carries_heartbeats, find_heartbeats
-from seamless.orchestrator.idle.keepalives import Segment, find_keepalives
+from seamless.orchestrator.idle.activity import Heard, Use, had_a_job, latest
+from seamless.orchestrator.idle.conversation import Conversation
+from seamless.protocol.idle import Usage
 from seamless.protocol.inventory import Socket
 
 _MAX_FLOWS = 1024
-_MAX_SEGMENTS = 128  # of one connection; enough for three slow keep-alives among the other end's quick ones
-_IGNORED_SHARE = 0.9  # of a full buffer, for the frames that did not fit to pass for ignored too
-_ANSWER_SECONDS = 5.0  # a datagram this soon after one in the other direction answers it
+_MOST_SHARE = 0.9  # of a full buffer, for the frames that did not fit to pass for the same kind
 
 _SocketKey = tuple[str, int, str, int]  # the protocol, the VM's port, and the peer's address and port if it has one
 
 
-@dataclass
-class _Conversation:
-    vm_spoke: bool = False
-    peer_began: bool = False
-    ignored: bool = False  # an ignored process was seen to hold this TCP connection
-    began_at: float = -math.inf  # the latest exchange of datagrams
-    next_seq: dict[bool, int] = field(default_factory=dict)  # by `to_vm`
-    segments: list[Segment] = field(default_factory=list)
-    keepalives: set[Segment] = field(default_factory=set)
-    certain_use: Use | None = None
-    use: Use | None = None  # may yet turn out to be a keep-alive
-
-
 class TrafficJudge:
-    def __init__(self) -> None:
-        self._conversations: OrderedDict[Flow, _Conversation] = OrderedDict()
-        self._certain_use: Use | None = None
+    def __init__(self, on_visit: Callable[[Flow, float, bool], None] = lambda *_: None) -> None:
+        """`on_visit` is told of each use of a TCP port: when it was, and whether it was HTTP."""
+        self._on_visit = on_visit
+        self._conversations: OrderedDict[Flow, Conversation] = OrderedDict()
+        self._certain = Heard()
         self._held: set[_SocketKey] = set()
+        self._usage: Usage | None = None
 
-    def last_use(
-        self, capture: Capture, now: float, settings: VmSettings, ignored: Sequence[Socket] = (), brief: bool = False
-    ) -> Use | None:
+    def expect(self, knock: Knock) -> None:
+        """Go on with a connection whose beginning only the gate saw."""
+        self._conversation(knock.flow).adopt(knock)
+
+    def hear(self, capture: Capture, now: float, settings: VmSettings, usage: Usage, brief: bool = False) -> Heard:
         """Take in one more capture. The answer moves back in time when payloads prove to be keep-alives.
 
-        `ignored` are the sockets of ignored processes. A `brief` look after a wake is too short to show any rhythm.
+        A `brief` look after a wake is too short to show any rhythm.
         """
-        sockets = {_socket_key(each) for each in ignored}
+        sockets = {_socket_key(each) for each in usage.ignored_sockets}
         held, self._held = sockets | self._held, sockets  # A socket may have closed since the last sample.
-        changed, ignored_frames = {}, 0
-        for sighting in capture.sightings:
-            packet = sighting.packet
-            flow = packet.inbound_flow() if sighting.to_vm else packet.outbound_flow()
-            if _is_noise(packet, flow, settings):
-                continue
-            if packet.kind is Kind.TCP:
-                changed[flow] = self._conversation(flow)
-                _follow_tcp(changed[flow], sighting, flow, settings)
-                changed[flow].ignored |= ("tcp", flow.port, flow.peer, flow.peer_port) in held
-                ignored_frames += changed[flow].ignored
-            elif packet.kind is Kind.UDP:
-                conversation = self._conversation(flow)
-                use = _udp_use(conversation, sighting, flow, settings)
-                # A runtime binds the ports that it publishes for containers, so what a peer begins there is use.
-                own = ("udp", flow.port, "", 0) in held and not conversation.peer_began
-                if own or ("udp", flow.port, flow.peer, flow.peer_port) in held:
-                    ignored_frames += 1
-                else:
-                    self._note(use)
-            elif not sighting.to_vm:
-                self._note(Use(sighting.at, f"IP traffic to {flow.peer}"))
-        for flow, conversation in changed.items():
-            _judge_payloads(conversation, flow, settings, brief)
+        in_job, self._usage = had_a_job(self._usage or usage, usage), usage
+        touched = [each for seen in capture.sightings if (each := self._follow(seen, settings, held, in_job))]
+        for conversation in {*touched, *(each for each in self._conversations.values() if each.awaits_login)}:
+            conversation.judge(now, settings, usage, brief)
+            if (use := conversation.heard.use) and conversation.flow.protocol == "tcp":
+                self._on_visit(conversation.flow, use.at, conversation.is_http)
         while len(self._conversations) > _MAX_FLOWS:
-            self._note(self._conversations.popitem(last=False)[1].use)
-        if capture.overflowed and ignored_frames <= _IGNORED_SHARE * len(capture.sightings):
-            self._note(Use(now, "heavy network traffic"))
-        return latest(self._certain_use, *(each.use for each in self._conversations.values()))
+            self._note(self._conversations.popitem(last=False)[1].heard)
+        if capture.overflowed:
+            self._note(_flood(Use(now, "heavy network traffic"), touched, in_job))
+        return _merged(self._certain, *(each.heard for each in self._conversations.values()))
 
-    def _conversation(self, flow: Flow) -> _Conversation:
-        conversation = self._conversations.setdefault(flow, _Conversation())
-        self._conversations.move_to_end(flow)
+    def _follow(self, seen: Sighting, settings: VmSettings, held: set[_SocketKey], in_job: bool) -> Conversation | None:
+        packet = seen.packet
+        flow = packet.inbound_flow() if seen.to_vm else packet.outbound_flow()
+        if _is_noise(packet, flow, settings):
+            return None
+        if packet.kind is Kind.OTHER_IP:
+            self._note(Heard(None if seen.to_vm else Use(seen.at, f"IP traffic to {flow.peer}")))
+            return None
+        conversation = self._conversation(flow)
+        is_held = (flow.protocol, flow.port, flow.peer, flow.peer_port) in held
+        if packet.kind is Kind.TCP:
+            conversation.follow_tcp(seen, settings, is_held, in_job)
+        else:
+            conversation.follow_udp(seen, settings, is_held, ("udp", flow.port, "", 0) in held, in_job)
         return conversation
 
-    def _note(self, use: Use | None) -> None:
-        self._certain_use = latest(self._certain_use, use)
+    def _conversation(self, flow: Flow) -> Conversation:
+        if flow not in self._conversations:
+            self._conversations[flow] = Conversation(flow)
+        self._conversations.move_to_end(flow)
+        return self._conversations[flow]
+
+    def _note(self, heard: Heard) -> None:
+        self._certain = _merged(self._certain, heard)
+
+
+def _merged(*all_heard: Heard) -> Heard:
+    kinds = zip(*((each.use, each.own, each.passing) for each in all_heard), strict=True)
+    return Heard(*(latest(*kind) for kind in kinds))
+
+
+def _flood(use: Use, by_frame: list[Conversation], in_job: bool) -> Heard:
+    most = _MOST_SHARE * len(by_frame)
+    if sum(each.is_ignored for each in by_frame) > most:
+        return Heard()
+    is_jobs = in_job and sum(each.is_ignored or not each.peer_began for each in by_frame) > most
+    return Heard(passing=use) if is_jobs else Heard(use)
 
 
 def _socket_key(socket: Socket) -> _SocketKey:
@@ -101,68 +103,3 @@ def _is_noise(packet: Packet, flow: Flow, settings: VmSettings) -> bool:
     if packet.multicast or packet.kind not in (Kind.TCP, Kind.UDP, Kind.OTHER_IP) or packet.opens or packet.flags & RST:
         return True
     return any(ip_address(flow.peer) in network for network in settings.ignore_sources)
-
-
-def _follow_tcp(conversation: _Conversation, sighting: Sighting, flow: Flow, settings: VmSettings) -> None:
-    packet, to_vm = sighting.packet, sighting.to_vm
-    conversation.vm_spoke |= not to_vm
-    if packet.flags & SYN:
-        conversation.peer_began, conversation.ignored = not to_vm, False
-        conversation.next_seq.clear()
-    if flow.peer_port in settings.ignore_ports and not conversation.peer_began:
-        return
-    if packet.flags & SYN:
-        conversation.certain_use = Use(sighting.at, f"a TCP connection {_ends(flow, to_vm=not to_vm)}")
-        return
-    # Neither a retransmission nor the stale byte in some systems' keep-alive probes goes beyond what was sent before.
-    if _advance(conversation, to_vm, packet.seq + packet.length) and packet.length:
-        conversation.segments.append(Segment(sighting.at, to_vm, packet.length))
-    if packet.flags & ACK:
-        _advance(conversation, not to_vm, packet.ack)
-
-
-def _advance(conversation: _Conversation, to_vm: bool, seq: int) -> bool:
-    is_new = to_vm not in conversation.next_seq or 0 < (seq - conversation.next_seq[to_vm]) % 2**32 < 2**31
-    if is_new:
-        conversation.next_seq[to_vm] = seq
-    return is_new
-
-
-def _judge_payloads(conversation: _Conversation, flow: Flow, settings: VmSettings, brief: bool) -> None:
-    if conversation.ignored:
-        conversation.segments, conversation.certain_use, conversation.use = [], None, None
-        return
-    keepalives = conversation.keepalives | find_keepalives(conversation.segments, flow, settings)
-    keepalives |= find_heartbeats(conversation.segments, flow, settings)
-    if brief:
-        # The answers to all the heartbeats that queued during the park may leave in one segment.
-        backlog = carries_heartbeats(flow, settings)
-        small_bytes = settings.keepalive_max_bytes
-        keepalives |= {
-            each for each in conversation.segments if each.size_bytes <= small_bytes or (backlog and not each.to_vm)
-        }
-
-    def last_use(segments: list[Segment]) -> Use | None:
-        last = next((segment for segment in reversed(segments) if segment not in keepalives), None)
-        return Use(last.at, f"TCP data {_ends(flow, last.to_vm)}") if last else None
-
-    forgotten, conversation.segments = conversation.segments[:-_MAX_SEGMENTS], conversation.segments[-_MAX_SEGMENTS:]
-    conversation.keepalives = keepalives.intersection(conversation.segments)
-    conversation.certain_use = latest(conversation.certain_use, last_use(forgotten))
-    if conversation.vm_spoke:
-        conversation.use = latest(conversation.certain_use, last_use(conversation.segments))
-
-
-def _udp_use(conversation: _Conversation, sighting: Sighting, flow: Flow, settings: VmSettings) -> Use | None:
-    if is_wireguard_upkeep(sighting.packet):
-        return None
-    if sighting.at - conversation.began_at > _ANSWER_SECONDS:
-        conversation.began_at, conversation.peer_began = sighting.at, sighting.to_vm
-    if sighting.to_vm or (flow.peer_port in settings.ignore_ports and not conversation.peer_began):
-        return None
-    return Use(sighting.at, f"UDP traffic {_ends(flow, to_vm=conversation.peer_began)}")
-
-
-def _ends(flow: Flow, to_vm: bool) -> str:
-    peer = f"{flow.peer} port {flow.peer_port}"
-    return f"from {peer} to port {flow.port}" if to_vm else f"from port {flow.port} to {peer}"

@@ -49,7 +49,7 @@ class Copies:
         choice = choose(inventory, self._guest.hardware.nics, self._settings, site.cpu_flags(), bool(site.server))
         self._log.update(plan=choice.plan, gateways=choice.gateways)
         candidates = (flow_of(socket) for group in choice.groups for socket in group.sockets)
-        self._gate.expect(Rules(choice.plan, self._settings.ignore_sources), candidates)
+        self._gate.expect(Rules(choice.plan, self._settings.ignore_sources, self._settings.wake_sources), candidates)
         return choice
 
     def send_file(self, file: MappedFile, deadline: float) -> None:

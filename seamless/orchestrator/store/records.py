@@ -50,6 +50,7 @@ class ParkRecord:
     trimmed_bytes: int = 0  # what its cgroup was charged at the end of the park
     problem: str = ""  # why its wake waits for the operator
     boot_id: str = ""  # of the host when the park began
+    alarm_for_work: bool = False  # It parks again when that is over.
 
     def as_of_now(self) -> "ParkRecord":
         """Without what has ended with the host's last boot: processes and cgroups, whose numbers are used again."""

@@ -2,15 +2,20 @@
 
 import contextlib
 import dataclasses
+import time
 
 from seamless.config.settings import VmSettings
 from seamless.orchestrator.cycle.strategies import STRATEGIES
 from seamless.orchestrator.guest.guest import Guest
 from seamless.orchestrator.store.events import Events
 from seamless.orchestrator.vms.policies import Policies
-from seamless.orchestrator.vms.registry import Registry
+from seamless.orchestrator.vms.registry import Entry, Registry
 from seamless.protocol.errors import Refused, SeamlessError
-from seamless.protocol.idle import IgnoreRules, Schedule, Usage
+from seamless.protocol.idle import Identify, Identity, IgnoreRules, Schedule, Usage
+
+
+def _can_be_sampled(entry: Entry) -> bool:
+    return cycle.is_squeezed if (cycle := entry.lifecycle.cycle) else entry.state == "running"
 
 
 class WatchedVms:
@@ -19,9 +24,7 @@ class WatchedVms:
 
     def running(self) -> list[str]:
         with contextlib.suppress(SeamlessError):  # libvirtd is away.
-            return [
-                each.vm.name for each in self._registry.all() if each.state == "running" and not each.lifecycle.cycle
-            ]
+            return [each.vm.name for each in self._registry.all() if _can_be_sampled(each)]
         return []
 
     def settings(self, name: str) -> VmSettings:
@@ -30,12 +33,39 @@ class WatchedVms:
 
     def _guest(self, name: str) -> Guest:
         entry = self._registry.get(name)
-        if cycle := entry.lifecycle.cycle:
+        if (cycle := entry.lifecycle.cycle) and not cycle.is_squeezed:
             raise SeamlessError(f"{name} is {cycle.course.state}")
         return entry.vm.guest(entry.hardware())
 
     def taps(self, name: str) -> tuple[str, ...]:
-        return tuple(nic.tap for nic in self._registry.get(name).hardware().nics)
+        entry = self._registry.get(name)
+        hardware = cycle.guest.hardware if (cycle := entry.lifecycle.cycle) else entry.hardware()
+        return tuple(nic.tap for nic in hardware.nics)
+
+    def is_tidying(self, name: str) -> bool:
+        cycle = self._registry.get(name).lifecycle.cycle
+        return cycle is not None and not cycle.course.is_away
+
+    def wanted_at(self, name: str) -> float:
+        return self._registry.get(name).lifecycle.wanted_at
+
+    def squeezed_seconds(self, name: str) -> float | None:
+        cycle = self._registry.get(name).lifecycle.cycle
+        return time.time() - (cycle.log.record.parked_at or 0) if cycle and cycle.is_squeezed else None
+
+    def end_squeeze(self, name: str, kind: str, cause: str) -> None:
+        if (cycle := self._registry.get(name).lifecycle.cycle) and cycle.is_squeezed:
+            cycle.triggers.wake_for(kind, cause)
+
+    def end_round(self, name: str) -> None:
+        if entry := self._registry.holder(name):
+            entry.lifecycle.drop_spare()
+
+    def identify(self, name: str, request: Identify) -> Identity:
+        return self._guest(name).identify(request)
+
+    def start_updates(self, name: str) -> None:
+        self._guest(name).start_updates()
 
     def usage(self, name: str, ignore: IgnoreRules) -> Usage:
         usage = self._guest(name).usage(ignore)
@@ -50,10 +80,12 @@ class WatchedVms:
         settings = self.settings(name)
         return STRATEGIES[settings.strategy].freed_bytes(self._registry.get(name).awake_bytes(), settings)
 
-    def park(self, name: str, reason: str) -> None:
-        lifecycle = self._registry.get(name).lifecycle
+    def park(self, name: str, reason: str, strategy: str = "") -> None:
+        lifecycle, settings = self._registry.get(name).lifecycle, self.settings(name)
         try:
-            lifecycle.park(self.settings(name), reason, lambda *_: None)
+            lifecycle.park(
+                dataclasses.replace(settings, strategy=strategy or settings.strategy), reason, lambda *_: None
+            )
         except Refused as error:  # A park that was begun has its own event.
             self._events.add(name, "park_failed", str(error), lifecycle.vm.uuid)
             raise

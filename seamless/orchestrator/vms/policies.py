@@ -1,9 +1,12 @@
 """Each VM's settings: the configuration, with what `seamless policy` has stored for it."""
 
+import contextlib
+import json
 import logging
 import threading
 from collections.abc import Callable, Mapping
 
+from seamless.config.doubts import unknown_owners
 from seamless.config.file import Config, describe
 from seamless.config.settings import VmSettings
 from seamless.orchestrator.cycle.cycle import Vm
@@ -32,11 +35,14 @@ class Policies:
         """An override that this release cannot read is passed over. It stays stored, for the release that wrote it."""
         readable = {}
         for key, value in overrides.items():
-            try:
-                self.check(name, {key: value})
-                readable[key] = value
-            except Refused as error:
-                log.warning("a stored setting is passed over: %s", error, extra={"vm": name})
+            # The first release took each comma as the end of an item, also where that is now refused as ambiguous.
+            for text in (value, json.dumps([item.strip() for item in value.split(",")], ensure_ascii=False)):
+                with contextlib.suppress(Refused):
+                    self.check(name, {key: text})
+                    readable[key] = text
+                    break
+            else:
+                log.warning("a stored setting is passed over: %s = %r", key, value, extra={"vm": name})
         return self._config().for_vm(name, readable)
 
     def check(self, name: str, overrides: Mapping[str, str]) -> None:
@@ -44,7 +50,8 @@ class Policies:
         self._config().for_vm(name, overrides)
 
     def of(self, vm: Vm) -> Policy:
-        return Policy(vm.name, dict(self._journal.policy(vm.uuid)), describe(self.settings(vm)))
+        settings, overrides = self.settings(vm), dict(self._journal.policy(vm.uuid))
+        return Policy(vm.name, overrides, describe(settings), tuple(unknown_owners(settings.owners)))
 
     def change(self, vm: Vm, changes: Mapping[str, str | None]) -> Policy:
         """None removes an override."""
@@ -53,7 +60,7 @@ class Policies:
             if changes:
                 merged = {**self._journal.policy(vm.uuid), **changes}
                 self._journal.store_policy(vm.uuid, vm.name, {k: v for k, v in merged.items() if v is not None})
-            return self.of(vm)
+        return self.of(vm)
 
     def replace(self, vm: Vm, overrides: Mapping[str, str]) -> None:
         """For a VM that is about to come from another host, or has left for one."""

@@ -51,7 +51,10 @@ class Recovery:
         """Remove the sinks and copies that no park owns."""
         with contextlib.suppress(SeamlessError):
             sinks = set(self.sink_host.containers.names())  # First, as a park exists before its sink does.
-            for name in sinks - {cycle.log.record.sink_name for cycle in self.registry.cycles()}:
+            owners = [cycle.log.record for cycle in self.registry.cycles()]
+            owners += [record for entry in self.registry.last_known() if (record := entry.vm.spare.record)]
+            owners += [cycle.log.record for cycle in self.registry.cycles()]  # One may have just taken its spare.
+            for name in sinks - {record.sink_name for record in owners}:
                 self.sink_host.remove(name)
             while not self.sink_news.orphans.empty():
                 self.sink_host.tracer.call(tracer.Discard(self.sink_news.orphans.get()), guest.Done)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from seamless.config.doubts import unknown_owners
 from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.sinks.placing import Sites
 from seamless.orchestrator.store.journal import Journal
@@ -20,6 +21,7 @@ class Reports:
     sites: Sites
     shared_bytes: Callable[[], int]
     why_awake: Callable[[str], str]
+    advice: Callable[[str], tuple[str, ...]]
 
     def status(self, entry: Entry) -> VmStatus:
         cycle, history = entry.lifecycle.cycle, self.journal.history(entry.vm.uuid)
@@ -60,7 +62,9 @@ class Reports:
             reason = f"{cycle.reason}; the daemon is {cycle.course.doing}"
         elif cycle:
             reason, record = cycle.reason, cycle.log.record
-            if record.alarm_at is not None:
+            if not cycle.strategy.pauses:
+                reason = f"it is squeezed, and runs on; {reason}"
+            elif record.alarm_at is not None:
                 reason += (
                     f"; it wakes at {time.strftime('%F %T', time.localtime(record.alarm_at))}: {record.alarm_cause}"
                 )
@@ -68,7 +72,7 @@ class Reports:
             reason = f"it was {now.state} by something other than SEaMLESS"
         else:
             reason = f"it is kept awake for {holds[0]}" if holds else self.why_awake(now.name)
-        return Explanation(now.name, now.state, reason, now.last_wake)
+        return Explanation(now.name, now.state, reason, now.last_wake, self.advice(now.name))
 
     def findings(self, entry: Entry) -> list[Finding]:
         name, cycle, settings = entry.vm.name, entry.lifecycle.cycle, self.policies.settings(entry.vm)
@@ -84,6 +88,7 @@ class Reports:
             cost = "it has no balloon that gives way when the guest needs memory, so its free memory is swapped too"
             cure = "give it <memballoon model='virtio' autodeflate='on'/> with `virsh edit`, and start it again"
             found.append(Finding(f"{name} balloon", "warning", cost, cure))
+        found += unknown_owners(settings.owners)
         if obstacle := record.hardware.save_obstacle:
             cost = f"it cannot be saved to disk, as {obstacle}, and so the host's shutdown needs room to wake it"
             found.append(Finding(f"{name} saving", "warning", cost, "keep memory free for it, or do not park it"))

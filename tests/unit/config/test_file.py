@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from seamless.cli.config import app
 from seamless.config import file as config
 from seamless.config.file import Config, describe, load_config
+from seamless.config.hours import Hours
 from seamless.config.settings import (
     MIB,
     DaemonSettings,
@@ -67,8 +68,8 @@ def test_version_1_opens():
         ignore_sources=(ip_network("192.0.2.7/32"), ip_network("2001:db8::/64")),
         probe_replies=(ProbeReply(22), ProbeReply(80, 200, "parked")),
         max_park_seconds=5400,
-        awake_hours=((time(9), time(17)), (time(23, 30), time(0, 30))),
-        update_window=(time(23), time(1)),
+        awake_hours=(Hours(time(9), time(17)), Hours(time(23, 30), time(0, 30))),
+        update_window=Hours(time(23), time(1)),
         busy_cpu_percent=25,
         busy_disk_bytes_per_second=MIB,
         ignore_ports=(123, 514),

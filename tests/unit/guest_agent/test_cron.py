@@ -8,6 +8,8 @@ import pytest
 
 from seamless.guest_agent.cron import LEAD_SECONDS, cron_jobs
 from seamless.guest_agent.cron_times import CronTimes
+from seamless.guest_agent.other_jobs import anacron_jobs, at_jobs
+from seamless.protocol.idle import Due
 
 NOW = datetime(2025, 1, 15, 10, 20, 30, tzinfo=UTC).timestamp()  # a Wednesday
 
@@ -16,6 +18,10 @@ def write(root: Path, files: dict[str, str]) -> None:
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
+
+
+def daemon(name: str, caught: str = "10003") -> dict[str, str]:
+    return {"proc/1/comm": "systemd\n", "proc/7/comm": f"{name}\n", "proc/7/status": f"PPid:\t1\nSigCgt:\t{caught}\n"}
 
 
 def seconds_by_name(root: Path, now: float = NOW) -> dict[str, float]:
@@ -35,6 +41,8 @@ def seconds_by_name(root: Path, now: float = NOW) -> dict[str, float]:
         ("0 0 */2 * sat", "2025-01-25 00:00"),  # both, because of the star
         ("0 0 29 2 *", "2028-02-29 00:00"),
         ("40~50 * * * *", "2025-01-15 10:40"),
+        ("~ * * * *", "2025-01-15 10:24"),  # Cron makes up for the minutes in between.
+        ("5~22/10 * * * *", "2025-01-15 10:21"),
         ("0 0 31 2 *", None),
     ],
 )
@@ -77,28 +85,78 @@ def test_all_crontabs_are_read_if_cron_runs(tmp_path: Path) -> None:
         },
     )
     assert seconds_by_name(tmp_path) == {}
-    write(tmp_path, {"proc/70/comm": "cron\n"})
+    write(tmp_path, daemon("cron"))
     assert seconds_by_name(tmp_path) == {
         "/etc/crontab: first --now": 30,
         "/etc/cron.d/app: second": 39 * 60 + 30,
         "/var/spool/cron/crontabs/ann: third": 90,
     }
+    assert {due.lead_seconds for due in cron_jobs(NOW, tmp_path)} == {0}
+    write(tmp_path, daemon("cron", caught="3"))
     assert {due.lead_seconds for due in cron_jobs(NOW, tmp_path)} == {LEAD_SECONDS}
     assert seconds_by_name(tmp_path, NOW + 31)["/etc/crontab: first --now"] == 0
 
 
 def test_an_empty_directory_of_jobs_is_no_reason_to_wake(tmp_path: Path) -> None:
     crontab = "17 * * * * root cd / && run-parts --report /etc/cron.hourly\n"
-    write(tmp_path, {"proc/7/comm": "cron\n", "etc/crontab": crontab, "etc/cron.hourly/.placeholder": ""})
+    write(tmp_path, {**daemon("cron"), "etc/crontab": crontab, "etc/cron.hourly/.placeholder": ""})
     assert len(cron_jobs(NOW, tmp_path)) == 0
     write(tmp_path, {"etc/cron.hourly/sync": ""})
     assert len(cron_jobs(NOW, tmp_path)) == 1
 
 
-@pytest.mark.parametrize(("daemon", "second"), [("cron", 30), ("crond", 9 * 3600 + 30)])
-def test_time_zones(tmp_path: Path, daemon: str, second: int) -> None:
-    write(tmp_path, {"proc/7/comm": daemon, "etc/crontab": "21 19 * * * root a\nCRON_TZ=UTC\n21 19 * * * root b\n"})
+@pytest.mark.parametrize(("name", "second"), [("cron", 30), ("crond", 9 * 3600 + 30)])
+def test_time_zones(tmp_path: Path, name: str, second: int) -> None:
+    write(tmp_path, {**daemon(name), "etc/crontab": "21 19 * * * root a\nCRON_TZ=UTC\n21 19 * * * root b\n"})
     (tmp_path / "usr/share").mkdir(parents=True)
     (tmp_path / "usr/share/zoneinfo").symlink_to(TZPATH[0])
     (tmp_path / "etc/localtime").symlink_to("../usr/share/zoneinfo/Asia/Tokyo")
     assert seconds_by_name(tmp_path) == {"/etc/crontab: a": 30, "/etc/crontab: b": second}
+
+
+@pytest.mark.parametrize(("name", "seconds"), [("crond", [210, 90]), ("cron", [86400 - 270, 86400 - 570])])
+def test_cronies_random_delay_is_looked_for_until_its_end(tmp_path: Path, name: str, seconds: list[int]) -> None:
+    write(tmp_path, {**daemon(name), "etc/crontab": "RANDOM_DELAY=11\n16 10 * * * root a\n11 10 * * * root b\n"})
+    assert list(seconds_by_name(tmp_path).values()) == seconds
+
+
+@pytest.mark.parametrize(
+    ("command", "unless"),
+    [
+        (r"test -x /usr/bin/certbot -a \! -d /run/systemd/system && certbot -q renew", "run/systemd/system/x"),
+        ("test -e /run/systemd/system || /sbin/scrub", "run/systemd/system/x"),
+        ("[ -x /bin/clean ] && if [ ! -d /run/systemd/system ]; then /bin/clean; fi", "run/systemd/system/x"),
+        ("test -x /usr/sbin/anacron || weekly", "usr/sbin/anacron"),
+    ],
+)
+def test_a_line_that_leaves_its_work_to_another_wakes_nothing(tmp_path: Path, command: str, unless: str) -> None:
+    write(tmp_path, {**daemon("cron"), "etc/crontab": f"0 * * * * root {command}\n"})
+    assert len(cron_jobs(NOW, tmp_path)) == 1
+    write(tmp_path, {unless: ""})
+    (tmp_path / unless).chmod(0o755)
+    assert cron_jobs(NOW, tmp_path) == []
+
+
+def test_at_jobs_are_due_until_they_start(tmp_path: Path) -> None:
+    name = f"var/spool/cron/atjobs/a0001a{int(NOW + 90) // 60:08x}"
+    write(tmp_path, {**daemon("atd"), name: "", "var/spool/cron/atjobs/.SEQ": ""})
+    assert list(at_jobs(NOW, tmp_path)) == []  # `at` is still writing it.
+    (tmp_path / name).chmod(0o700)
+    assert list(at_jobs(NOW, tmp_path)) == [Due("at", "26", 90)]
+    (tmp_path / name.replace("/a0", "/=0")).hardlink_to(tmp_path / name)
+    assert list(at_jobs(NOW, tmp_path)) == []
+
+
+def test_anacrons_jobs_are_due_when_their_day_has_come_and_anacron_is_run(tmp_path: Path) -> None:
+    table = (
+        "SHELL=/bin/sh\n1 5 daily backup\n7 10 weekly report\n@monthly 15 new fresh\n1 5 e run-parts /etc/cron.daily\n"
+    )
+    stamps = {"var/spool/anacron/daily": "20250114\n", "var/spool/anacron/weekly": "20250109\n"}
+    write(tmp_path, {"etc/anacrontab": table, **stamps})
+    assert list(anacron_jobs(NOW, [], tmp_path)) == []
+    due = anacron_jobs(NOW, [Due("timer", "anacron.timer", 600)], tmp_path)
+    assert {each.name.removeprefix("/etc/anacrontab: "): each.in_seconds for each in due} == {
+        "backup": 600,
+        "report": 13 * 3600 + 39 * 60 + 30,
+        "fresh": 600,
+    }

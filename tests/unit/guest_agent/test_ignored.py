@@ -49,7 +49,7 @@ class Guest:
         write(self.root / "proc/stat", f"cpu  {self.cpu['all'] * 100:.0f} 0 0 0 0 0 0\n")
         write(self.root / "proc/diskstats", f"8 0 vda 1 0 {self.disk['all'] // 512} 0 1 0 0\n")
         for pid, (name, unit, parent) in self.processes.items():
-            stat = f"{pid} ({name}) S {parent} 0 0 0 0 0 0 {self.reaped[pid]} 0 0 {self.cpu[pid] * 100:.0f} 0"
+            stat = f"{pid} ({name}) S {parent} 0 0 0 0 0 0 {self.reaped[pid]} 0 0 {self.cpu[pid] * 100:.0f}{' 0' * 8}"
             write(self.root / f"proc/{pid}/stat", stat)
             write(self.root / f"proc/{pid}/io", f"read_bytes: {self.disk[pid]}\nwrite_bytes: 0\n")
             write(self.root / f"proc/{pid}/cgroup", f"0::/system.slice/{unit}\n")

@@ -14,7 +14,7 @@ import pytest
 
 from seamless.guest_agent import dhcp, schedule, timers
 from seamless.guest_agent.real_time import Park, Parks
-from seamless.linux.address_lifetimes import ExpiringAddress, expiring_addresses, parse_address
+from seamless.linux.address_lifetimes import Address, ipv4_addresses, parse_address
 
 
 class Guest:
@@ -23,7 +23,7 @@ class Guest:
         self.monotonic = 1000.0
         self.wall = datetime(2025, 1, 15, 10, tzinfo=UTC).timestamp()
         self.shown = ""
-        self.addresses: list[ExpiringAddress] = []
+        self.addresses: list[Address] = []
         self.commands: list[str] = []
 
     @property
@@ -65,7 +65,7 @@ def guest(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Guest:
     guest.write("proc/1/comm", "systemd\n")
     guest.write("run/systemd/system/x")
     monkeypatch.setattr(schedule, "time", SimpleNamespace(time=lambda: guest.wall, monotonic=lambda: guest.monotonic))
-    monkeypatch.setattr(schedule, "expiring_addresses", lambda: guest.addresses)
+    monkeypatch.setattr(schedule, "ipv4_addresses", lambda: guest.addresses)
     monkeypatch.setattr(timers, "run", guest.program)
     monkeypatch.setattr(dhcp, "run", guest.program)
     return guest
@@ -85,7 +85,7 @@ def test_calendar_timers_are_left_to_systemd(guest: Guest) -> None:
 
 def test_systemd_s_time_spans(guest: Guest) -> None:
     guest.timer("1y 1month 1w 2d 5h 51min 998.368ms")
-    assert timers.waiting_timers()[0].monotonic_at == pytest.approx(31557600 + 2629800 + 9 * 86400 + 21060.998368)
+    assert timers.active_timers()[0].monotonic_at == pytest.approx(31557600 + 2629800 + 9 * 86400 + 21060.998368)
 
 
 def test_a_repeating_timer_counts_parked_time_and_runs_once(guest: Guest) -> None:
@@ -132,17 +132,44 @@ def test_a_timer_with_more_to_do_is_not_stopped(guest: Guest) -> None:
 
 def test_a_lease_stays_due_until_it_is_renewed(guest: Guest) -> None:
     guest.write("run/systemd/netif/leases/2")
-    guest.addresses = [ExpiringAddress(2, "eth0", "198.18.0.5", 900, 4500)]
+    guest.addresses = [Address(2, "eth0", "198.18.0.5", 900, 4500)]
     assert guest.due() == {"eth0 198.18.0.5": 1700}
     assert guest.scheduler.do_chores() == math.inf
     guest.park_for(1690)
     assert (guest.scheduler.do_chores(), guest.commands) == (10, [])
     guest.run_for(10)
-    assert (guest.scheduler.do_chores(), guest.commands) == (60, ["networkctl renew 2"])
-    guest.addresses = [ExpiringAddress(2, "eth0", "198.18.0.5", 1010, 4501)]  # rewritten, not renewed
+    assert (guest.scheduler.do_chores(), guest.commands) == (450, ["networkctl renew 2"])
+    guest.addresses = [Address(2, "eth0", "198.18.0.5", 1010, 4501)]  # rewritten, not renewed
     assert guest.due() == {"eth0 198.18.0.5": 0}
-    guest.addresses = [ExpiringAddress(2, "eth0", "198.18.0.5", 1010, 4610)]
+    guest.run_for(20)  # The client goes by a later time, so the VM may park until the next try.
+    assert guest.due() == {"eth0 198.18.0.5": 430}
+    guest.addresses = [Address(2, "eth0", "198.18.0.5", 1030, 4630)]
     assert (guest.due(), guest.scheduler.do_chores()) == ({"eth0 198.18.0.5": 1800}, math.inf)
+
+
+def test_a_lease_that_networkd_keeps_as_a_permanent_address_is_due_too(guest: Guest) -> None:
+    guest.addresses = [Address(2, "eth0", address, 900, math.inf) for address in ("198.18.0.5", "198.18.0.6")]
+    assert guest.due() == {}
+    guest.write("run/systemd/netif/leases/2", "# private\nADDRESS=198.18.0.5\nLIFETIME=3600\n")
+    assert guest.due() == {"eth0 198.18.0.5": 1700}
+
+
+def test_a_unit_that_its_timer_has_just_triggered_is_still_due(guest: Guest) -> None:
+    guest.shown = "Unit=a.service\nLastTriggerUSecMonotonic=16min 39s\nId=a.timer\nSubState=running\n"
+    assert guest.due() == {"a.timer": 0}
+    guest.run_for(10)
+    assert guest.due() == {}
+
+
+def test_updates_are_started_only_in_a_guest_that_was_parked_within_a_day(guest: Guest) -> None:
+    names = ("apt-daily", "apt-daily-upgrade", "backup")
+    guest.shown = "\n".join(f"Unit={name}.service\nId={name}.timer\nSubState=waiting\n" for name in names)
+    guest.scheduler.start_updates()
+    guest.park_for(100)
+    guest.scheduler.start_updates()
+    guest.run_for(86400)
+    guest.scheduler.start_updates()
+    assert guest.commands == ["systemctl start apt-daily-upgrade.service apt-daily.service"]
 
 
 def test_each_client_is_asked_in_its_own_way(guest: Guest, monkeypatch: pytest.MonkeyPatch) -> None:
@@ -160,7 +187,8 @@ def test_each_client_is_asked_in_its_own_way(guest: Guest, monkeypatch: pytest.M
         dhcp.ask_to_renew(lease, guest.root)
         guest.write("proc/77/comm", "dhcpcd\n")
         dhcp.ask_to_renew(lease, guest.root)
-    assert (guest.commands, signals) == (["nmcli device reapply eth0"], [(77, signal.SIGUSR1)])
+    changes = [f"nmcli device modify eth0 {sign}ipv4.dhcp-reject-servers 192.0.2.0" for sign in "+-"]
+    assert (guest.commands, signals) == (changes, [(77, signal.SIGUSR1)])
 
 
 def test_address_lifetimes() -> None:
@@ -168,9 +196,9 @@ def test_address_lifetimes() -> None:
         local = struct.pack("=HH4B", 8, 2, 198, 18, 0, 5)
         return struct.pack("=4BI", 2, 24, 0, 0, 1) + local + struct.pack("=HH4I", 20, 6, valid, valid, 0, 90000)
 
-    assert parse_address(message(3500), 1000) == ExpiringAddress(1, "lo", "198.18.0.5", 900, 4500)
-    assert parse_address(message(0xFFFFFFFF), 1000) is None
-    assert "127.0.0.1" not in [each.address for each in expiring_addresses()]
+    assert parse_address(message(3500), 1000) == Address(1, "lo", "198.18.0.5", 900, 4500)
+    assert parse_address(message(0xFFFFFFFF), 1000).expires_at == math.inf
+    assert {each.address: each.expires_at for each in ipv4_addresses()}["127.0.0.1"] == math.inf
 
 
 def test_the_record_of_parks_is_bounded_and_keeps_its_total() -> None:
@@ -192,6 +220,7 @@ def test_catch_up_keeps_going_until_no_chore_is_left(tmp_path: Path, monkeypatch
     monkeypatch.setattr(schedule, "_SCHEDULER", scheduler)
     monkeypatch.setattr(schedule, "_ALARM", schedule._Alarm(scheduler))
     monkeypatch.setattr(schedule, "_SETTLE_SECONDS", 0)
+    monkeypatch.setattr(schedule.cron, "tell_the_time", lambda: None)
     schedule.catch_up(30)
     assert done.acquire() and done.acquire()
     assert delays == []

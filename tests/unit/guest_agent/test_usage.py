@@ -64,6 +64,16 @@ def test_the_most_recently_used_terminal_counts(root: Path, monkeypatch: pytest.
     assert UsageMeter(root).measure().login_idle_seconds == 300
 
 
+@pytest.mark.parametrize(
+    ("what", "mode", "by_itself", "by_command"),
+    [("sleep:shutdown", "block", 1, 1), ("idle", "block", 1, 0), ("sleep", "delay", 0, 0), ("shutdown", "block", 0, 0)],
+)
+def test_logind_s_inhibitors(root: Path, what: str, mode: str, by_itself: int, by_command: int) -> None:
+    write(root / "run/systemd/inhibit/3", f"# private\nWHAT={what}\nMODE={mode}\nPID=77\nWHY=a=backup\n")
+    assert UsageMeter(root).measure().inhibitors == ("a=backup (pid 77)",) * by_itself
+    assert len(inhibitors(root)) == by_command
+
+
 def test_the_real_kernel_files_are_understood() -> None:
     first, second = measure_usage(), measure_usage()
     assert 0 <= first.cpu_busy_seconds <= second.cpu_busy_seconds

@@ -3,9 +3,11 @@
 import contextlib
 import socket
 import struct
+from ipaddress import ip_network
 
 import pytest
 
+from seamless.network import gate
 from seamless.network.frames import ACK, FIN, RST, SYN, URG, parse
 from seamless.network.gate import Gate
 from seamless.network.hold import MOST_BYTES, MOST_FRAMES
@@ -13,10 +15,25 @@ from seamless.network.plan import Plan, Rules, flow_of
 from seamless.protocol.inventory import Firewall
 from seamless.protocol.state import TcpState
 from seamless.protocol.tracer import Datagram
-from tests.unit.samples import PEER, PEER6, PEER_MAC, VM, VM6, VM_MAC, arp, bound, connection, listener, ping, tcp, udp
+from tests.unit.samples import (
+    MONITOR,
+    PEER,
+    PEER6,
+    PEER_MAC,
+    VM,
+    VM6,
+    VM_MAC,
+    arp,
+    bound,
+    connection,
+    listener,
+    ping,
+    tcp,
+    udp,
+)
 
 SSH, DNS = connection(22), bound(53)
-SOCKETS = (SSH, DNS, listener(80), connection(5432), connection(5432, vm=VM6, peer=PEER6))
+SOCKETS = (SSH, DNS, listener(80, (20,)), listener(22), connection(5432), connection(5432, vm=VM6, peer=PEER6))
 
 
 class Bench:
@@ -25,10 +42,10 @@ class Bench:
     mac = VM_MAC
 
     def __init__(self, tap, sink):
-        self.vm, self.network, self.activity, self._sink = [], [], [], sink
+        self.vm, self.network, self.activity, self.upkeep, self._sink = [], [], [], [], sink
         self.to_vm, self.to_network = self.vm.append, self.network.append
         self.rules = Rules(Plan((VM, VM6), (VM, VM6), SOCKETS, Firewall()), ())
-        self.gate = Gate(self.rules, self.activity.append, lambda _: None)
+        self.gate = Gate(self.rules, self.activity.append, lambda _: None, self.upkeep.append)
         self.gate.attach_sink(self, tap.send)
 
     def arrive(self, *frames):
@@ -47,7 +64,7 @@ class Bench:
         self.gate.hold("dns", [flow_of(DNS)])
         self.gate.hand_over("ssh")
         self.gate.hand_over("dns")
-        self.gate.sleep()
+        assert self.gate.sleep()
 
     def senders(self):
         self.network.clear()
@@ -97,19 +114,81 @@ def test_each_segment_reaches_one_side_once_and_in_order(bench):
     assert (bench.sink(), bench.vm, bench.activity) == (segments[:3], segments[3:], [])
 
 
-def test_a_syn_wakes_the_vm_which_gets_that_same_syn(bench):
+CALL = f"TCP connection from {PEER} port 40000 to port 80"
+SYN_ACK = tcp(80, flags=SYN | ACK, out=True)
+
+
+def knock(bench):
     bench.park()
     bench.arrive(syn := tcp(80, flags=SYN))
-    assert bench.activity == [f"TCP connection from {PEER} port 40000 to port 80"]
-    assert bench.vm == bench.sink() == []
-    bench.gate.open()
-    bench.gate.open()
+    assert (bench.upkeep, bench.vm) == ([CALL], [])
+    bench.gate.run_briefly()
     assert bench.vm == [syn]
+    bench.gate.from_vm(bench, SYN_ACK)
+    assert not bench.gate.sleep()
+
+
+@pytest.mark.parametrize("ending", ["reset", "close"])
+def test_a_connection_that_closes_without_a_byte_only_lets_the_vm_run(bench, ending):
+    knock(bench)
+    bench.arrive(last := tcp(80, flags=RST if ending == "reset" else FIN | ACK))
+    if ending == "close":
+        bench.gate.from_vm(bench, tcp(80, flags=FIN | ACK, seq=77, out=True))
+        assert not bench.gate.sleep()
+        bench.arrive(last := tcp(80, ack=78))
+    assert bench.gate.sleep()
+    delivered = len(bench.vm)
+    bench.arrive(last)
+    assert (bench.activity, bench.upkeep, len(bench.vm)) == ([], [CALL], delivered)
+
+
+def test_its_first_byte_waits_for_the_wake(bench):
+    knock(bench)
+    bench.arrive(request := tcp(80, b"GET"))
+    assert (bench.activity, bench.gate.knock.has_asked, len(bench.vm)) == ([CALL], True, 1)
+    bench.gate.open()
+    bench.gate.open()
+    assert bench.vm[1:] == [request]
+
+
+def test_a_banner_goes_out_and_wakes_the_vm(bench):
+    knock(bench)
+    bench.gate.from_vm(bench, banner := tcp(80, b"220 mail", out=True))
+    assert (bench.activity, bench.gate.knock.has_asked, bench.network[-1]) == ([CALL], False, banner)
+
+
+def test_one_that_stays_open_and_silent_wakes_it_too(bench, monkeypatch):
+    knock(bench)
+    assert bench.activity == []
+    monkeypatch.setattr(gate, "_SILENT_SECONDS", 0)
+    assert (bench.gate.sleep(), bench.activity) == (False, [CALL])
+
+
+def test_one_for_a_frozen_process_wakes_it_at_once(bench):
+    bench.park()
+    bench.arrive(tcp(22, flags=SYN, peer_port=40001))
+    assert (bench.activity[0], bench.upkeep) == (f"TCP connection from {PEER} port 40001 to port 22", [])
+
+
+def test_one_in_the_middle_of_a_park_puts_only_the_pause_off(bench):
+    bench.arrive(tcp(80, flags=SYN))
+    assert not bench.gate.sleep()
+    bench.arrive(tcp(80, flags=RST))
+    assert (bench.gate.sleep(), bench.activity) == (True, [])
+
+
+def test_other_networks_than_the_wake_sources_begin_nothing_but_may_go_on(bench):
+    bench.gate.expect(Rules(Plan((VM,), (VM,), SOCKETS, Firewall()), (), [ip_network(MONITOR)]), ())
+    bench.park()
+    bench.arrive(tcp(80, flags=SYN), udp(53))
+    assert (bench.upkeep, bench.activity, bench.sink()) == ([], [], [])
+    bench.arrive(tcp(80, flags=SYN, peer=MONITOR), tcp(5432, b"query"))
+    assert (len(bench.upkeep), len(bench.activity)) == (1, 1)
 
 
 @pytest.mark.parametrize("payload_bytes", [0, 60000])
 def test_a_flood_fills_the_hold_and_the_first_frames_are_kept(bench, payload_bytes):
-    flood = [tcp(80, bytes(payload_bytes), SYN, seq=number) for number in range(MOST_FRAMES + 9)]
+    flood = [tcp(5432, bytes(payload_bytes), FIN | ACK, seq=number) for number in range(MOST_FRAMES + 9)]
     fitting = min(MOST_FRAMES, MOST_BYTES // len(flood[0]))
     for rounds in (1, 2):
         bench.gate.sleep()
@@ -202,7 +281,7 @@ def test_during_a_park_the_vm_serves_and_only_real_use_turns_it_round(bench):
     assert (bench.vm, bench.activity) == (quiet, [])
     bench.arrive(tcp(22, bytes(20000)), tcp(80, flags=SYN))
     bench.gate.from_vm(bench, tcp(5432, b"row", out=True))
-    assert len(bench.activity) == 3
+    assert len(bench.activity) == 2  # The new connection has yet to carry a byte.
 
 
 def test_only_data_counts_as_moved_and_a_reset_is_in_the_peers_window(bench):
@@ -236,7 +315,7 @@ def test_frames_wait_out_the_rehearsals_pause(bench, end):
     frames = [tcp(80, flags=SYN), tcp(5432, b"x")]
     bench.gate.delay_for_vm()
     bench.arrive(*frames)
-    assert (bench.vm, len(bench.activity)) == ([], 2)
+    assert (bench.vm, len(bench.activity)) == ([], 1)
     end(bench.gate)
     bench.arrive(frames[0])
     assert bench.vm == [*frames, frames[0]]

@@ -20,5 +20,6 @@ class Guard(Step):
     log: ParkLog
 
     def do(self) -> None:
-        self.traffic.gate.expect(Rules(self.log.record.plan, self.settings.ignore_sources), ())
+        rules = Rules(self.log.record.plan, self.settings.ignore_sources, self.settings.wake_sources)
+        self.traffic.gate.expect(rules, ())
         self.guest.probe_peers(len(self.log.record.plan.sockets))

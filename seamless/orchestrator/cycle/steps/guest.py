@@ -1,5 +1,6 @@
 """Run the guest's hooks, and work out when the VM must be awake again."""
 
+import contextlib
 import time
 from dataclasses import dataclass
 from datetime import datetime
@@ -8,7 +9,11 @@ from seamless.config.settings import VmSettings
 from seamless.orchestrator.cycle.steps.step import Made, Step
 from seamless.orchestrator.guest.guest import Guest
 from seamless.orchestrator.idle.alarms import next_wake
+from seamless.orchestrator.idle.process_rules import ignore_rules
+from seamless.orchestrator.idle.work import other_work, scheduled_jobs
+from seamless.orchestrator.sinks.spare import Spare
 from seamless.orchestrator.store.park_log import ParkLog
+from seamless.protocol.errors import SeamlessError
 
 
 @dataclass(frozen=True)
@@ -17,14 +22,31 @@ class AskGuest(Step):
     doing = "Running the guest's hooks and reading its timers"
     guest: Guest
     settings: VmSettings
+    spare: Spare
     log: ParkLog
 
     def do(self) -> Made:
+        if not self.spare.is_expected:
+            self._note_work()
         self.guest.before_park()
-        alarm = next_wake(self.guest.schedule(), self.settings, datetime.now().astimezone(), self.log.vm_name)
-        return {"alarm_at": time.time() + alarm.in_seconds, "alarm_cause": alarm.cause} if alarm else None
+        now = datetime.now().astimezone()
+        if not (alarm := next_wake(self.guest.schedule(), self.settings, now, self.log.vm_name)):
+            return None
+        return {
+            "alarm_at": time.time() + alarm.in_seconds,
+            "alarm_cause": alarm.cause,
+            "alarm_for_work": alarm.for_work,
+        }
+
+    def _note_work(self) -> None:
+        """The policy never parks over work. A command does, and says so."""
+        with contextlib.suppress(SeamlessError):
+            usage = self.guest.usage(ignore_rules(self.settings))
+            if waiting := [*scheduled_jobs(usage), *other_work(usage, self.settings)]:
+                work = "; ".join(waiting[:3])
+                self.log.event("work_paused", f"this waits until the wake, unless you use --strategy squeeze: {work}")
 
     def undo(self) -> None:
         if self.guest.is_there():
             parked_at = self.log.record.parked_at
-            self.guest.after_wake(time.time() - parked_at if parked_at else 0.0)
+            self.guest.after_wake(time.time() - parked_at if parked_at else 0.0, self.spare.is_expected)

@@ -11,6 +11,8 @@ from seamless.orchestrator.cycle.triggers import Triggers
 from seamless.orchestrator.guest.guest import Guest
 from seamless.orchestrator.store.park_log import ParkLog
 
+_POLL_SECONDS = 0.01
+
 
 @dataclass(frozen=True)
 class Pause(Step):
@@ -24,8 +26,10 @@ class Pause(Step):
     proceed: Callable[[], None]
 
     def do(self) -> None:
+        while not self.traffic.gate.sleep():
+            self.triggers.wanted.wait(_POLL_SECONDS)
+            self.proceed()
         # From here on nothing reaches the guest, so what it confirms stays true.
-        self.traffic.gate.sleep()
         confirmation = self.guest.confirm()
         if confirmation.activity:
             self.triggers.wake_for("traffic", confirmation.activity[:200])

@@ -12,6 +12,7 @@ from seamless.orchestrator.cycle.steps.cap import FLOOR_BYTES
 from seamless.orchestrator.cycle.steps.step import Step
 from seamless.orchestrator.cycle.traffic import Traffic
 from seamless.orchestrator.guest.guest import Capability, Guest
+from seamless.orchestrator.sinks.spare import Spare
 from seamless.orchestrator.store.park_log import ParkLog
 from seamless.swap_suspend.working_set import WorkingSet
 
@@ -25,10 +26,13 @@ class Rehearse(Step):
     guest: Guest
     traffic: Traffic
     working_set: WorkingSet
+    spare: Spare
     log: ParkLog
     proceed: Callable[[], None]
 
     def do(self) -> None:
+        if self.spare.is_expected and self.working_set.is_rehearsed:  # Nothing has been used since the last one.
+            return
         record, token = self.log.record, secrets.token_hex(8)
         delta = self.guest.prepare_rehearsal(token)
         self.traffic.gate.delay_for_vm()

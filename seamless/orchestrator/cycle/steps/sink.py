@@ -10,6 +10,7 @@ from seamless.orchestrator.cycle.steps.step import Made, Step
 from seamless.orchestrator.guest.guest import Guest
 from seamless.orchestrator.sinks.choose import MOST_FULL_COPIES
 from seamless.orchestrator.sinks.copies import Copies
+from seamless.orchestrator.sinks.spare import Spare
 from seamless.orchestrator.sinks.vm_sink import VmSink
 from seamless.orchestrator.store.park_log import ParkLog
 from seamless.protocol.errors import SeamlessError
@@ -24,6 +25,7 @@ class StartSink(Step):
     name = "sink"
     doing = "Starting the sink and sending it the gateways' files"
     sink: VmSink
+    spare: Spare
     copies: Copies
     guest: Guest
     settings: VmSettings
@@ -50,7 +52,11 @@ class StartSink(Step):
         choice = self.copies.choose(inventory)
         # A copy that outgrows this is killed, and its VM wakes.
         limit_bytes = _SINK_BASE_BYTES + self.settings.copy_max_bytes * min(len(choice.groups), MOST_FULL_COPIES) * 2
-        started = self.sink.site.start(self.log.record.sink_name, limit_bytes)
+        name, has_spare = self.log.record.sink_name, self.spare.is_expected
+        if server or not (started := self.spare.take(name, choice.interfaces, limit_bytes)):
+            if has_spare and not server:
+                self.sink.site.remove(name)
+            started = self.sink.site.start(name, limit_bytes)
         self.sink.wire(started, choice.interfaces)
         self._send_files(inventory, {pid for group in choice.groups for pid in group.pids})
         return {"sink": started, "interfaces": choice.interfaces}
@@ -68,4 +74,5 @@ class StartSink(Step):
         self.sink.unwire()
         for group in self.copies.begun:
             self.copies.discard(group)
-        self.sink.site.remove(self.log.record.sink_name)
+        if not self.spare.keep(self.log.record):
+            self.sink.site.remove(self.log.record.sink_name)

@@ -8,9 +8,8 @@ import pytest
 from seamless.linux.waiting import wait_until
 from seamless.orchestrator.cycle import lifecycle, resume, wake
 from seamless.orchestrator.cycle.state import Course, State, Transition
-from seamless.protocol.api import STRATEGIES
 from seamless.protocol.errors import Refused, RolledBack, SeamlessError
-from tests.unit.world import PATIENCE_SECONDS
+from tests.unit.world import PATIENCE_SECONDS, PAUSING
 
 
 def no_more_threads(monkeypatch):
@@ -20,7 +19,7 @@ def no_more_threads(monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", start)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", PAUSING)
 def test_a_wake_needs_no_new_thread(world, monkeypatch, strategy):
     world.park(strategy)
     no_more_threads(monkeypatch)

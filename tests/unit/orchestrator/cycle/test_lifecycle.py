@@ -15,18 +15,21 @@ from seamless.linux import procfs
 from seamless.orchestrator.cycle import cycle as cycle_module
 from seamless.orchestrator.cycle import parked_monitor, strategies
 from seamless.orchestrator.cycle.cycle import Vm
+from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.cycle.steps import copy
 from seamless.orchestrator.guest import agent
 from seamless.protocol import guest
 from seamless.protocol.api import STRATEGIES
 from seamless.protocol.errors import Refused, RolledBack
+from seamless.sink.container import Sink
 from seamless.swap_suspend import working_set
 from seamless.swap_suspend.cap import Cap
+from seamless.swap_suspend.working_set import WorkingSet
 from tests.unit import world as world_module
-from tests.unit.world import PATIENCE_SECONDS, PlainGuest
+from tests.unit.world import PATIENCE_SECONDS, PAUSING, PlainGuest
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", PAUSING)
 def test_a_keepalive_goes_to_the_copy_and_a_new_connection_wakes_the_vm(world, strategy):
     world.park(strategy)
     world.send(22)
@@ -109,12 +112,39 @@ def test_what_gives_no_event_is_found_on_the_rounds(world, monkeypatch, cause):
     assert asleep.wait(PATIENCE_SECONDS)
     time.sleep(0.05)
     if cause == "a backup":
-        cycle.log.update(alarm_at=time.time(), alarm_cause=cause)
+        cycle.log.update(alarm_at=time.time(), alarm_cause=cause, alarm_for_work=False)
     else:
         world.site.trouble = lambda _: cause
     parked_monitor.look_at(cycle)
     world.assert_all_is_undone()
     assert world.history.last_wake.cause == cause
+
+
+def test_a_squeezed_vm_runs_on_with_nothing_around_it_and_can_be_paused_from_there(world):
+    world.park("squeeze")
+    world.send(80)
+    assert (world.machine.now, world.site.running, world.delivered) == ("running", set(), [1])
+    assert [point for point in world.points if point.startswith("agent.")] == []
+    world.park("swap")
+    assert (world.machine.now, world.history.wakes, world.events("woke")) == ("paused", 0, [])
+    world.park("squeeze")
+    assert (world.machine.now, world.site.running) == ("running", set())
+    world.lifecycle.wake("a test")
+    world.assert_all_is_undone()
+
+
+def test_a_round_keeps_the_sink_and_the_rehearsal_until_it_ends(world, monkeypatch):
+    monkeypatch.setattr(Sink, "is_alive", lambda _: True)
+    monkeypatch.setattr(WorkingSet, "is_rehearsed", True)
+    for _ in range(3):
+        world.park("swap")
+        cycle = world.lifecycle.cycle
+        cycle.triggers.wake_for("upkeep", "a test")
+        cycle.course.wait(lambda cycle=cycle: cycle.course.state is State.ENDED, PATIENCE_SECONDS)
+    asked = Counter(world.points)
+    assert (asked["docker.start"], asked["agent.Rehearse"], len(world.site.running)) == (1, 1, 1)
+    world.lifecycle.drop_spare()
+    world.assert_all_is_undone()
 
 
 def test_every_strategy_that_can_be_named_exists():
@@ -131,7 +161,7 @@ def test_room_is_made_only_for_a_vm_that_gave_its_memory_up(world, monkeypatch, 
     assert bool(world.displaced) == makes_room
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", PAUSING)
 def test_steps_that_a_guest_cannot_do_are_left_out(world, monkeypatch, strategy):
     monkeypatch.setattr(Vm, "guest", lambda _, hardware: PlainGuest(hardware))
     world.park(strategy)

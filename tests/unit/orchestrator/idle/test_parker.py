@@ -9,11 +9,12 @@ from dataclasses import replace
 import pytest
 
 from seamless.config.settings import MIB, VmSettings
-from seamless.orchestrator.idle import sampler
+from seamless.orchestrator.idle import rounds, sampler
 from seamless.orchestrator.idle.parker import AutoParker
+from seamless.orchestrator.idle.rounds import Purpose, Wake
 from seamless.protocol.api import WakeReport
 from seamless.protocol.errors import Refused, RolledBack, SeamlessError
-from seamless.protocol.idle import Due, Schedule, Usage
+from seamless.protocol.idle import Due, Identity, Job, Schedule, Usage
 from seamless.service.workers import Workers
 
 QUICK = VmSettings(idle_after_seconds=0.05)
@@ -24,6 +25,7 @@ class Host:
     def __init__(self):
         self.vms, self.usages, self.due, self.interfaces, self.faults = {}, {}, (), (), {}
         self.parked, self.samples = set(), Counter()
+        self.squeezed, self.strategies, self.asked_at, self.rounds_ended = {}, [], 0, 0
         self.parks, self.events, self.release = queue.Queue(), queue.Queue(), threading.Event()
 
     def running(self):
@@ -47,10 +49,34 @@ class Host:
     def freeable_bytes(self, name):
         return 428 * MIB
 
-    def park(self, name, reason):
+    def park(self, name, reason, strategy):
         self._misbehave("park", name)
-        self.parked.add(name)
+        self.strategies.append(strategy)
+        if strategy == "squeeze":
+            self.squeezed[name] = time.monotonic()
+        else:
+            self.squeezed.pop(name, None)
+            self.parked.add(name)
         self.parks.put((name, reason))
+
+    def squeezed_seconds(self, name):
+        return time.monotonic() - self.squeezed[name] if name in self.squeezed else None
+
+    def end_squeeze(self, name, kind, cause):
+        del self.squeezed[name]
+        self.events.put((name, kind, cause))
+
+    def is_tidying(self, name):
+        return name in self.parked
+
+    def wanted_at(self, name):
+        return self.asked_at
+
+    def end_round(self, name):
+        self.rounds_ended += 1
+
+    def identify(self, name, request):
+        return Identity("vim\n", "ann", request.terminal)
 
     def event(self, name, kind, message):
         self.events.put((name, kind, message))
@@ -70,6 +96,10 @@ class Host:
         eventually(lambda: self.samples[name] >= target)
 
 
+def wake(parker, kind, parked_seconds, purpose=Purpose.USE, strategy="swap"):
+    parker.note_wake("vm1", WakeReport("", 0, kind), Wake(time.monotonic(), parked_seconds, strategy, purpose))
+
+
 def eventually(condition):
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not condition():
@@ -84,7 +114,8 @@ def host():
 
 @pytest.fixture
 def parker(host, monkeypatch):
-    monkeypatch.setattr(sampler, "LOOK_SECONDS", 0.01)
+    for module in (rounds, sampler):
+        monkeypatch.setattr(module, "LOOK_SECONDS", 0.01)
     parker = AutoParker(host, lambda: 0.01, Workers())
     parker.start()
     yield parker
@@ -97,7 +128,7 @@ def test_an_idle_vm_parks_again_after_a_wake_and_one_without_policy_is_left_alon
     for _ in range(2):
         name, reason = host.parks.get(timeout=PATIENCE_SECONDS)
         assert (name, reason[:9]) == ("vm1", "idle for ")
-        parker.note_wake("vm1", WakeReport("", 0, "traffic"), 1)
+        wake(parker, "traffic", 1)
         host.parked.clear()
     assert host.samples["plain"] == 0
     assert parker.reason("plain").startswith("automatic parking is off")
@@ -141,13 +172,13 @@ def test_a_failed_park_is_explained_and_a_new_policy_forgets_it(host, parker):
 def test_flaps_are_remembered_across_parks(host, parker):
     host.vms = {"vm1": VmSettings(idle_after_seconds=600)}
     for _ in range(3):
-        parker.note_wake("vm1", WakeReport("", 0, "traffic"), 1)
+        wake(parker, "traffic", 1)
     host.sampled("vm1")
     assert parker.reason("vm1").endswith("40m without use instead of 10m, backing off after 3 short or failed parks")
 
 
 def test_the_schedule_is_read_before_a_park(host, parker):
-    host.due, host.vms = (Due("timer", "backup.timer", 25),), {"vm1": QUICK}
+    host.due, host.vms = (Due("timer", "backup.timer", 10),), {"vm1": QUICK}
     eventually(lambda: parker.reason("vm1").startswith("the timer backup.timer is due in "))
     assert host.parks.empty()
 
@@ -177,7 +208,7 @@ def test_room_is_made_from_the_longest_idle_and_never_from_the_busy(host, parker
 
 def wake_for_upkeep(host, parker, settings):
     host.parked, host.vms = {"vm1"}, {"vm1": settings}
-    parker.note_wake("vm1", WakeReport("", 0, "upkeep"), 7200)
+    wake(parker, "upkeep", 7200, Purpose.UPKEEP)
     host.parked = set()
 
 
@@ -193,7 +224,7 @@ def test_after_upkeep_a_vm_parks_again_and_keeps_its_idle_time(host, parker, idl
     for _ in range(3):
         reason = host.parks.get(timeout=PATIENCE_SECONDS)[1]
         assert reason.startswith("idle for 2h") and reason.endswith(", apart from upkeep")
-        parker.note_wake("vm1", WakeReport("", 0, "upkeep"), 1)
+        wake(parker, "upkeep", 1, Purpose.UPKEEP)
         host.parked.clear()
 
 
@@ -201,10 +232,7 @@ def test_after_upkeep_the_parker_does_not_wait_for_its_interval(host):
     parker = AutoParker(host, lambda: 86400, Workers())
     parker.start()
     host.parked, host.vms = {"vm1"}, {"vm1": VmSettings(idle_after_seconds=86400)}
-    listings, running = [], host.running
-    host.running = lambda: (listings.append(None), running())[1]
-    parker.note_wake("vm1", WakeReport("", 0, "upkeep"), 120)
-    eventually(lambda: len(listings) > 2)
+    wake(parker, "upkeep", 120, Purpose.UPKEEP)
     host.parked.clear()
     assert host.parks.get(timeout=PATIENCE_SECONDS)[1].endswith(", apart from upkeep")
     parker.close()
@@ -230,3 +258,52 @@ def test_but_not_for_ever(host, parker):
     wake_for_upkeep(host, parker, VmSettings(idle_after_seconds=86400))
     eventually(lambda: parker.reason("vm1").startswith("its last park failed (turned round); the next try is in "))
     assert host.parks.empty()
+
+
+def test_a_vm_that_was_parked_by_command_parks_again_the_same_way_after_its_job(host, parker):
+    host.vms, host.usages = {"vm1": VmSettings()}, {"vm1": Usage(0, 0, jobs=(Job("the job a.service", 0, True),))}
+    wake(parker, "timer", 600, Purpose.WORK, "disk")
+    host.sampled("vm1")
+    assert parker.reason("vm1") == "it woke for work of its own, and parks again after the job a.service"
+    host.usages = {"vm1": Usage(0, 0, jobs=())}
+    assert host.parks.get(timeout=PATIENCE_SECONDS)[1].endswith(", apart from work of its own")
+    assert (host.strategies, host.rounds_ended) == (["disk"], 0)
+
+
+def test_a_request_to_wake_ends_the_round(host, parker):
+    host.vms, host.usages = {"vm1": VmSettings()}, {"vm1": Usage(0, 0, ("make",))}
+    wake(parker, "upkeep", 600, Purpose.UPKEEP)
+    host.sampled("vm1")
+    host.asked_at, host.usages = time.monotonic(), {}
+    eventually(lambda: host.rounds_ended)
+    assert parker.reason("vm1").startswith("automatic parking is off")
+    assert host.parks.empty()
+
+
+def test_a_squeezed_vm_is_paused_once_it_may_be_and_let_go_when_it_is_used(host, parker):
+    waiting = Usage(0, 0, jobs=(Job("sleep", 0),))
+    host.vms, host.usages = {"vm1": QUICK}, {"vm1": waiting}
+    assert host.parks.get(timeout=PATIENCE_SECONDS)[1].endswith("but it must keep running for sleep")
+    host.usages = {"vm1": replace(waiting, login_idle_seconds=0)}
+    assert host.events.get(timeout=PATIENCE_SECONDS) == ("vm1", "traffic", "input or output on a terminal")
+    host.usages = {"vm1": waiting}
+    eventually(lambda: host.squeezed)
+    host.usages = {}
+    eventually(lambda: host.parked)
+    assert host.strategies == ["squeeze", "squeeze", "swap"]
+
+
+def test_a_squeeze_that_is_refused_is_not_tried_at_every_sample(host, parker):
+    host.faults, host.usages = (
+        {("park", "vm1"): [Refused("no swap")] * 2},
+        {"vm1": Usage(0, 0, jobs=(Job("sleep", 0),))},
+    )
+    host.vms = {"vm1": QUICK}
+    host.sampled("vm1", 30)
+    assert len(host.faults["park", "vm1"]) == 1
+
+
+def test_why_names_the_process_the_user_and_the_terminal(host, parker):
+    host.vms, host.usages = {"vm1": QUICK}, {"vm1": Usage(0, 0, login_idle_seconds=0, terminal="pts/3")}
+    host.sampled("vm1")
+    assert "on a terminal (vim\\n, run by ann on pts/3); it parks" in parker.reason("vm1")

@@ -15,6 +15,7 @@ from seamless.orchestrator.idle.activity import Activity, Sample, observe
 from seamless.orchestrator.idle.backoff import Backoff
 from seamless.orchestrator.idle.policy import Agenda, decide
 from seamless.orchestrator.idle.traffic import TrafficJudge
+from seamless.orchestrator.idle.visits import Visits
 from seamless.protocol.api import WakeReport
 from seamless.protocol.idle import Due, Schedule, Usage
 
@@ -28,7 +29,7 @@ class Guest:
 
     def __init__(self, **overrides):
         self.settings = Config().for_vm("vm1", {"idle_after": "20s", **overrides})
-        self.backoff, self.agenda = Backoff(), Agenda()
+        self.backoff, self.agenda, self.visits = Backoff(), Agenda(), Visits()
         self.sightings, self.sent = [], {}
         self.usage = lambda at: Usage(0.04 * at, 200_000 * int(at // 30))
 
@@ -40,12 +41,12 @@ class Guest:
         header = struct.pack("!HBxH4xBB2x", 0x0800, 0x45, 20 + len(body), 64, protocol)
         self.frame(at, to_vm, mac + b"\2" * 6 + header + addresses + body)
 
-    def tcp(self, at, to_vm, size=0, port=22, peer_port=40000, flags=ACK | PSH, stale=0, peer=PEER):
+    def tcp(self, at, to_vm, size=0, port=22, peer_port=40000, flags=ACK | PSH, stale=0, peer=PEER, text=b""):
         seq, ack = (self.sent.get((port, peer_port, way), 2**32 - 100) for way in (to_vm, not to_vm))
         self.sent[port, peer_port, to_vm] = (seq - stale + size) % 2**32
         ports = (peer_port, port) if to_vm else (port, peer_port)
         header = struct.pack("!HHIIBB6x", *ports, seq - stale, ack, 0x50, flags)
-        self.ip(at, to_vm, socket.IPPROTO_TCP, header + bytes(size), peer)
+        self.ip(at, to_vm, socket.IPPROTO_TCP, header + text.ljust(size, b"\0"), peer)
 
     def exchange(self, at, question, answer, to_vm=True, **flow):
         self.tcp(at, to_vm, question, **flow)
@@ -61,17 +62,20 @@ class Guest:
         self.ip(at, to_vm, socket.IPPROTO_UDP, struct.pack("!HHH2x", *ports, 8 + len(payload)) + payload, **options)
 
     def decisions(self, seconds=300):
-        judge, activity = TrafficJudge(), Activity(0, Sample(0, self.usage(0)))
+        judge, activity = TrafficJudge(self.visits.note), Activity(0, Sample(0, self.usage(0)))
         self.sightings.sort(key=lambda each: each.at)
         for at in range(5, seconds + 1, 5):
             capture = Capture(tuple(each for each in self.sightings if at - 5 < each.at <= at))
             usage = self.usage(at)
-            sample = Sample(at, usage, judge.last_use(capture, at, self.settings, usage.ignored_sockets))
+            sample = Sample(at, usage, judge.hear(capture, at, self.settings, usage))
             activity = observe(activity, sample, self.settings)
             yield at, decide(activity, self.agenda, self.backoff, self.settings, NOON + timedelta(seconds=at))
 
     def parks_at(self):
         return next((at for at, decision in self.decisions() if decision.park), None)
+
+    def squeezed_at(self):
+        return next((at for at, decision in self.decisions() if decision.squeeze), None)
 
     def reason_at(self, at):
         return dict(self.decisions(at))[at].reason
@@ -100,8 +104,9 @@ def test_steady_light_traffic_on_new_connections_never_parks():
     guest = Guest()
     for number, at in enumerate(every(15)):
         guest.connect(at, port=80, peer_port=40000 + number)
+        guest.tcp(at + 0.01, True, 20, port=80, peer_port=40000 + number)
     assert guest.parks_at() is None
-    assert guest.reason_at(20) == f"last used 4s ago, by a TCP connection from {PEER} port 40001 to port 80{THEN_PARKS}"
+    assert guest.reason_at(20) == f"last used 4s ago, by TCP data from {PEER} port 40001 to port 80{THEN_PARKS}"
 
 
 @pytest.mark.parametrize(
@@ -226,12 +231,16 @@ def test_keepalives_on_other_ports(overrides, period):
     assert guest.parks_at() == 60
 
 
-def test_heartbeats_that_the_vm_itself_sends_never_park():
+def test_heartbeats_that_the_vm_itself_sends_get_it_squeezed_and_never_paused():
     guest = Guest(idle_after="1min")
     for at in every(15):
         guest.exchange(at, 2, 2, to_vm=False, port=40000, peer_port=1883)
     assert guest.parks_at() is None
-    assert "port 1883" in guest.reason_at(300)
+    assert (
+        guest.reason_at(300)
+        == f"idle for 5m, but it must keep running for TCP data from {PEER} port 1883 to port 40000"
+    )
+    assert guest.squeezed_at() == 60
 
 
 @pytest.mark.parametrize("size", [0, 1])
@@ -251,7 +260,8 @@ def test_an_ignored_monitor_does_not_keep_the_vm_awake_but_others_do():
         guest.exchange(at + 0.1, 100, 30000, port=9100)
     assert guest.idle_throughout()
     guest.connect(9, port=80, peer="198.51.100.1")
-    assert guest.reason_at(20).startswith("last used 11s ago, by a TCP connection from 198.51.100.1 port 40000 to")
+    guest.tcp(9.1, True, 20, port=80, peer="198.51.100.1")
+    assert guest.reason_at(20).startswith("last used 11s ago, by TCP data from 198.51.100.1 port 40000 to")
 
 
 def test_broadcasts_scans_and_stray_segments_park():
@@ -282,7 +292,7 @@ def test_the_guests_own_time_sync_dhcp_and_wireguard_upkeep_park():
 
 
 def test_an_overflow_means_busy():
-    use = TrafficJudge().last_use(Capture(overflowed=True), 7, Guest().settings)
+    use = TrafficJudge().hear(Capture(overflowed=True), 7, Guest().settings, Usage(0, 0)).use
     assert (use.at, use.what) == (7, "heavy network traffic")
 
 
@@ -323,8 +333,9 @@ def test_failed_parks_back_off_even_if_the_guest_asks():
 @pytest.mark.parametrize(
     ("due", "reason", "parks_at"),
     [
-        (Due("timer", "backup.timer", 45), "the timer backup.timer is due in 25s", 55),
-        (Due("cron", "/etc/crontab: report", 100, 65), "the cron job /etc/crontab: report is due in 1m20s", 110),
+        (Due("timer", "backup.timer", 30), "the timer backup.timer is due in 10s", 40),
+        (Due("timer", "backup.timer", 45), "idle for 20s", 20),
+        (Due("cron", "/etc/crontab: report", 90, 65), "the cron job /etc/crontab: report is due in 1m10s", 100),
         (Due("dhcp", "eth0 192.0.2.10", 20), "the renewal of the DHCP lease on eth0 192.0.2.10 is starting", 30),
         (Due("timer", "backup.timer", 3600), "idle for 20s", 20),
         (Due("timer", "apt-daily.timer", 25), "idle for 20s", 20),

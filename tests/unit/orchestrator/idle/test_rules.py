@@ -14,7 +14,6 @@ from seamless.orchestrator.idle.policy import Agenda, decide
 from seamless.orchestrator.idle.process_rules import rule_for
 from seamless.orchestrator.idle.traffic import TrafficJudge
 from seamless.orchestrator.idle.updates import Refresh, running_update, update_turn
-from seamless.orchestrator.idle.upkeep import LOOKING, Look, Rest, decide_after_upkeep
 from seamless.protocol.errors import Refused
 from seamless.protocol.idle import Schedule, Usage
 from seamless.protocol.inventory import Socket
@@ -69,8 +68,8 @@ def test_a_flood_is_use_unless_it_is_an_ignored_process_s():
     guest = Guest()
     guest.tcp(1, False, 1400, port=40000, peer_port=3100)
     capture = Capture(tuple(guest.sightings), overflowed=True)
-    assert TrafficJudge().last_use(capture, 5, guest.settings, (SHIPPER,)) is None
-    assert TrafficJudge().last_use(capture, 5, guest.settings).what == "heavy network traffic"
+    assert TrafficJudge().hear(capture, 5, guest.settings, Usage(0, 0, ignored_sockets=(SHIPPER,))).use is None
+    assert TrafficJudge().hear(capture, 5, guest.settings, Usage(0, 0)).use.what == "heavy network traffic"
 
 
 def editor(seed=0, **overrides):
@@ -106,40 +105,10 @@ def test_heartbeat_max_holds_only_on_keepalive_ports():
     assert editor(heartbeat_max="256 B", keepalive_ports="2222").parks_at() is None
 
 
-def after_upkeep(guest, usage, at=102):
-    traffic = TrafficJudge().last_use(Capture(tuple(guest.sightings)), at, guest.settings, brief=True)
-    look = Look(101, Sample(at - 1, Usage(0, 0)), Sample(at, usage, traffic))
-    return decide_after_upkeep(look, Rest(-198, woke_at=100), guest.settings, NOON, "vm1").reason
-
-
-@pytest.mark.parametrize(
-    ("usage", "at", "reason"),
-    [
-        (Usage(0.6, 50 << 20, login_idle_seconds=300), 102, "idle for 5m, apart from upkeep"),
-        (Usage(1, 0), 102, LOOKING),
-        (Usage(1, 0), 106, "it woke for upkeep, and was then used, by CPU load of 100%"),
-        (Usage(0, 0, (), False, 1), 102, "it woke for upkeep, and was then used, by input or output on a terminal"),
-        (Usage(0, 0, ("make",)), 102, "the guest inhibits parking: make"),
-    ],
-)
-def test_the_look_after_upkeep(usage, at, reason):
-    assert after_upkeep(Guest(), usage, at) == reason
-
-
-def test_the_look_passes_keepalives_and_the_answers_to_queued_heartbeats_but_no_request():
-    guest = Guest(heartbeat_max="256 B")
-    guest.exchange(101.2, 52, 1200)
-    guest.exchange(101.3, 2, 2, port=1883)
-    guest.udp(101.4, False, 51820, payload=b"\2\0\0\0".ljust(92))
-    assert after_upkeep(guest, Usage(0, 0)) == "idle for 5m, apart from upkeep"
-    guest.udp(101.5, False, 51820, payload=b"\4\0\0\0".ljust(96))
-    assert after_upkeep(guest, Usage(0, 0)).endswith(f"used, by UDP traffic from port 51820 to {PEER} port 40000")
-
-
 def test_turns_are_spread_over_the_window_and_stay_inside_it():
-    turns = [update_turn(f"vm{number}", settings(update_window="23:00-02:00")) for number in range(300)]
-    assert {start.hour for start, _ in turns} == {23, 0, 1}
-    assert all(end.hour == 23 or end <= time(2) for _, end in turns)
+    turns = [update_turn(f"vm{number}", settings(update_window="Sun 23:00-02:00")) for number in range(300)]
+    assert {(start.hour, *days) for start, _, days in turns} == {(23, 6), (0, 0), (1, 0)}
+    assert all(end.hour == 23 or end <= time(2) for _, end, _ in turns)
     assert len(set(turns)) > 280
 
 
@@ -157,9 +126,13 @@ def test_a_vm_wakes_for_its_turn_and_stays_awake_through_it():
     ]
 
 
-@pytest.mark.parametrize("overrides", [{"idle_after": "off"}, {"observe_only": "true"}, {"update_window": "off"}])
-def test_only_a_vm_that_parks_by_itself_has_a_turn(overrides):
+@pytest.mark.parametrize("overrides", [{"observe_only": "true"}, {"update_window": "off"}])
+def test_a_vm_that_is_only_observed_or_has_no_window_has_no_turn(overrides):
     assert next_wake(Schedule(()), settings(**overrides), NOON, name="vm1") is None
+
+
+def test_a_vm_that_was_parked_by_command_has_its_turn_too():
+    assert "turn for updates" in next_wake(Schedule(()), settings(idle_after="off"), NOON, name="vm1").cause
 
 
 def test_a_running_upgrade_is_left_to_finish():
