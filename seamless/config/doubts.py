@@ -14,7 +14,9 @@ def doubts(config: Config, vms: Collection[str] | None) -> list[Finding]:
     patterns = dict.fromkeys(pattern for rule in config.rules for pattern in _unmatched(rule, vms))
     fix = "correct it, unless that VM is yet to come; `seamless status` lists the VMs"
     unmatched = (Finding("configuration", "warning", f'match = "{each}" names no VM here', fix) for each in patterns)
-    return [*unmatched, *unknown_owners(owners)]
+    ambiguous = (each.partition("; ") for each in config.ambiguities)
+    commas = (Finding("configuration", "warning", f"{what}, and is split there", cure) for what, _, cure in ambiguous)
+    return [*commas, *unmatched, *unknown_owners(owners)]
 
 
 def _unmatched(rule: VmRule, vms: Collection[str] | None) -> list[str]:

@@ -1,10 +1,11 @@
 """Read the configuration file, and work out each VM's settings from it."""
 
+import contextlib
 import functools
 import re
 import socket
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from seamless.config.lists import at_every_comma
 from seamless.config.settings import DaemonSettings, FleetSettings, SinkServerSettings, VmSettings
 from seamless.config.values import Pattern, Patterns, key_name, likely
 from seamless.protocol.errors import Refused
@@ -63,6 +65,7 @@ class Config:
     rules: tuple[VmRule, ...] = ()
     sink_server: SinkServerSettings = field(default_factory=SinkServerSettings)
     fleet: FleetSettings | None = None
+    ambiguities: tuple[str, ...] = ()
 
     def for_vm(self, name: str, overrides: Mapping[str, str]) -> VmSettings:
         """The defaults, then each matching table in order, then the overrides of `seamless policy`."""
@@ -99,7 +102,9 @@ def load_config(path: Path | None) -> Config:
     except UnicodeDecodeError:
         raise Refused(f"{path} is not UTF-8 text, which TOML requires; save it as UTF-8") from None
     try:
-        return _read_document(tomllib.loads(text))
+        document = tomllib.loads(text)
+        ambiguities = tuple(_settle_commas(document))
+        return replace(_read_document(document), ambiguities=ambiguities)
     except tomllib.TOMLDecodeError as error:
         raise Refused(_syntax_message(path, text, error)) from None
     except _Mistake as mistake:
@@ -115,6 +120,22 @@ def describe_rule(rule: VmRule) -> dict[str, str]:
     """Only the keys that the table sets."""
     shown = describe(VmSettings(**rule.changes))
     return {"match": rule.match, **{key: shown[key] for key in map(key_name, rule.changes)}}
+
+
+def _settle_commas(document: dict[str, Any]) -> Iterator[str]:
+    """A file of the first release must open, so a list that is ambiguous as text is only warned of."""
+    rules = document.get("vm")
+    tables = (document.get("defaults"), *(rules if isinstance(rules, list) else ()))
+    for table in (each for each in tables if isinstance(each, dict)):
+        for key, value in table.items():
+            if isinstance(value, str) and "," in value:
+                try:
+                    _read(_VmTable, {key: value}, ())
+                except _Mistake as mistake:
+                    with contextlib.suppress(_Mistake):
+                        _read(_VmTable, {key: at_every_comma(value)}, ())
+                        table[key] = at_every_comma(value)
+                        yield str(mistake)
 
 
 def _read_document(document: dict[str, Any]) -> Config:

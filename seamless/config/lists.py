@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 # Whether the piece after a comma belongs to the item before it. Raises `ValueError` if that cannot be told.
 Continues = Callable[[str, str], bool]
 _NOTHING = ("none", "off", "false")
-_OWN_NAME = re.compile(r"\s*(@\w+|/\S+: .*|\S+\.(timer|service))\s*")
+_OWN_NAME = re.compile(r"\s*(@\w+|/\S+: .*|/(etc/(ana)?cron|var/spool/).*|\S+\.(timer|service))\s*")
 
 
 def split(text: str, continues: Continues) -> list[object]:
@@ -24,6 +24,11 @@ def split(text: str, continues: Continues) -> list[object]:
         elif piece.strip():
             items.append(piece)
     return [item.strip() for item in items]
+
+
+def at_every_comma(text: str) -> list[str]:
+    """As the first release read a list. What it stored keeps that meaning where the text is now refused."""
+    return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def is_nothing(items: Sequence[object]) -> bool:
@@ -61,7 +66,7 @@ def in_pattern(item: str, piece: str) -> bool:
         or (item.endswith("*") and re.fullmatch(r"\s*[\w.@*-]+\s*", piece))
     ):
         return False
-    if re.fullmatch(r" [\w.@*-]+", piece):
+    if re.fullmatch(r" ?[A-Za-z*][\w.@*-]*", piece):
         raise _ambiguous(item, piece, "the command or another name")
     return True
 

@@ -41,7 +41,9 @@ _RUN_PARTS = re.compile(
 )
 _DELAY_SETTING = re.compile(r"""RANDOM_DELAY\s*=\s*["']?(\d{1,4})["']?""")
 # Packages that have a timer, such as certbot, begin their cron lines like this.
-_UNLESS_SYSTEMD = re.compile(r"! +-[de] +/run/systemd/system\b(?!.*\belse\b)|-[de] +/run/systemd/system[ \]]*\|\|")
+_UNLESS_SYSTEMD = re.compile(
+    r"! +-[de] +/run/systemd/system\b(?!.*(\belse\b|\|\|))|(?<!! )-[de] +/run/systemd/system[ \]]*\|\|"
+)
 _UNLESS_ANACRON = "test -x /usr/sbin/anacron ||"
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Optional
 
 from seamless.guest_agent.real_time import Parks
+from seamless.guest_agent.timers import span_seconds
 from seamless.linux.address_lifetimes import Address
 from seamless.linux.programs import run
 from seamless.linux.systemd import environment_for_children
@@ -71,8 +72,8 @@ def _hidden_seconds(address: Address, root: Path) -> float:
         lease = dict(
             re.findall(r"^(\w+)=(.*)", (root / f"run/systemd/netif/leases/{address.index}").read_text(), re.MULTILINE)
         )
-        if lease.get("ADDRESS") == address.address and lease.get("LIFETIME", "").isdecimal():
-            return int(lease["LIFETIME"])
+        if lease.get("ADDRESS") == address.address and (lifetime := lease.get("LIFETIME", "")):
+            return int(lifetime) if lifetime.isdecimal() else span_seconds(lifetime) or math.inf  # as of systemd 255
     return math.inf
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import math
 import pwd
 import re
@@ -16,7 +17,9 @@ from typing import Any
 from seamless.guest_agent.real_time import Parks
 from seamless.linux.programs import run
 from seamless.linux.systemd import environment_for_children
+from seamless.protocol.errors import SeamlessError
 
+_log = logging.getLogger(__name__)
 _PROPERTIES = "Id,Unit,SubState,NextElapseUSecRealtime,NextElapseUSecMonotonic,LastTriggerUSecMonotonic,TimersMonotonic"
 _USERS_FOLDERS = (".config/systemd/user", ".local/share/systemd/user")
 _TRIGGER = re.compile(r"^TimersMonotonic=\{ (\w+)=(.+?) ; next_elapse=(.+?) \}", re.MULTILINE)
@@ -82,13 +85,19 @@ class Timer:
 
 def active_timers(root: Path = Path("/")) -> list[Timer]:
     show = ("show", f"--property={_PROPERTIES}", "*.timer")
-    return [timer for user in ("", *_users_with_timers(root)) for timer in parse_timers(_systemctl(user, *show), user)]
+    timers = parse_timers(_systemctl("", *show))
+    for user in _users_with_timers(root):
+        try:
+            timers += parse_timers(_systemctl(user, *show), user)
+        except (SeamlessError, KeyError) as error:  # One user's trouble must not keep a lease from being renewed.
+            _log.warning("the timers of %s cannot be read: %s", user, error)
+    return timers
 
 
 def _users_with_timers(root: Path) -> Iterator[str]:
     """Asking a manager takes a while, so only those are asked that have a timer's file, apart from the packages'."""
     for manager in root.glob("run/user/*/systemd"):
-        with contextlib.suppress(KeyError, ValueError):
+        with contextlib.suppress(KeyError, ValueError, OSError):
             user = pwd.getpwuid(int(manager.parent.name))
             homes = (root / user.pw_dir.lstrip("/") / folder for folder in _USERS_FOLDERS)
             folders = (manager, root / "etc/systemd/user", *homes)
@@ -112,16 +121,16 @@ def parse_timers(shown: str, user: str = "") -> list[Timer]:
         values = dict(line.split("=", 1) for line in block.splitlines() if "=" in line)
         if values.get("SubState") not in ("waiting", "running"):
             continue
-        last_trigger = _seconds(values.get("LastTriggerUSecMonotonic", ""))
+        last_trigger = span_seconds(values.get("LastTriggerUSecMonotonic", ""))
         calendar_at = _unix_time(values.get("NextElapseUSecRealtime", ""))
         recurs = calendar_at < math.inf
         countdowns = []
         for setting, span, elapse in _TRIGGER.findall(block):
             repeats = setting.startswith("OnUnit")
             recurs |= repeats
-            if _seconds(elapse) > last_trigger:
-                countdowns.append(Countdown(_seconds(elapse) - _seconds(span), _seconds(span), repeats))
-        monotonic_at = _seconds(values.get("NextElapseUSecMonotonic", "")) or math.inf
+            if span_seconds(elapse) > last_trigger:
+                countdowns.append(Countdown(span_seconds(elapse) - span_seconds(span), span_seconds(span), repeats))
+        monotonic_at = span_seconds(values.get("NextElapseUSecMonotonic", "")) or math.inf
         if values["SubState"] == "running":
             timers.append(Timer(values["Id"], values["Unit"], math.inf, math.inf, (), recurs, user, last_trigger))
         else:
@@ -139,10 +148,10 @@ def _systemctl(user: str, *arguments: str) -> str:
     account = pwd.getpwnam(user)
     environment["XDG_RUNTIME_DIR"] = f"/run/user/{account.pw_uid}"
     rights: dict[str, Any] = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": ()}
-    return run("systemctl", "--user", *arguments, timeout=20, env=environment, **rights)
+    return run("systemctl", "--user", *arguments, timeout=5, env=environment, **rights)
 
 
-def _seconds(span: str) -> float:
+def span_seconds(span: str) -> float:
     """Of a span such as `2d 5h 14.136440s`; 0 for `infinity`, which also means that it is not set."""
     return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _SPAN_PART.findall(span))
 

@@ -36,7 +36,8 @@ def waiting_requests(members: Mapping[int, Member], ignored_inodes: Collection[i
 
 def _waits(connection: Connection, inbound: bool) -> bool:
     asked, answered = (connection.received, connection.sent) if inbound else (connection.sent, connection.received)
-    if inbound and connection.local.port in _HTTPS_PORTS and 0 < asked.segments <= _FIRST_REQUEST_SEGMENTS:
+    server = connection.local if inbound else connection.peer
+    if server.port in _HTTPS_PORTS and 0 < asked.segments <= _FIRST_REQUEST_SEGMENTS:
         return True
     # The times are in the kernel's ticks, so the counts decide within one.
     is_later = (-asked.seconds_ago, asked.segments) > (-answered.seconds_ago, answered.segments)

@@ -62,6 +62,7 @@ class Gate:
         self.replied = threading.Event()  # the VM has sent data since it woke
         self._knocks = Knocks()
         self.knock: Knock | None = None  # the first that was a cause to wake
+        self.bare_close = ""  # the description of the first FIN or RST with no data that was a cause to wake
         self.last_heard: Packet | None = None  # the last data that came for the VM while it slept
 
     @property
@@ -294,6 +295,8 @@ class Gate:
             self._guard_knock(self._knocks.by_flow[packet.inbound_flow()], held)
         elif verdict is Verdict.WAKE:
             self._hold.add(None, held)
+            if packet.flags & (FIN | RST) and not packet.length:
+                self.bare_close = self.bare_close or packet.describe()
             self._on_activity(packet.describe())
         elif verdict is Verdict.UPKEEP:
             self._hold.add(None, held)

@@ -73,7 +73,7 @@ class Rules:
         """A conversation that the VM is in may always go on."""
         if not self._only or packet.kind is Kind.NEIGHBOUR or _is_in(packet.source, self._only):
             return False
-        if packet.kind is Kind.TCP:
+        if packet.kind is Kind.TCP and (packet.opens or self._firewall.forwards):  # NAT hides a container's sockets.
             return packet.opens
         return packet.inbound_flow() not in self._sockets and packet.inbound_flow() not in answered
 

@@ -30,7 +30,7 @@ _DROP, _KEEP = _Op(_RETURN, 0), _Op(_RETURN, _SNAP_BYTES)
 
 
 def noise_filter(ignored: Sequence[IPv4Network | IPv6Network]) -> bytes:
-    """Drops what can never be use: multicast, all but IP, ICMP, ignored peers, and the SYNs and resets of a scan."""
+    """Drops what can never be use: multicast, all but IP, ICMP, ignored peers, and a scan's SYNs and refusals."""
     ignored = ignored[:_MAX_NETWORKS]
     ipv4 = [
         *_drop_peers([each for each in ignored if each.version == 4], source_at=_IP + 12, destination_at=_IP + 16),
@@ -81,7 +81,10 @@ def _judge_transport(protocol_at: int, icmp: int) -> list[_Op]:
     """X holds the length of the IP header."""
     tcp = [
         _Op(_LOAD_BYTE_AT_X, _IP + 13),
-        *_when(_IF_ANY_BIT, RST, _DROP),
+        # A peer's reset is kept, as health checks end that way.
+        *_when(
+            _IF_ANY_BIT, RST, _Op(_LOAD_WORD, _PACKET_TYPE), *_when(_IF_EQUAL, socket.PACKET_OUTGOING, _KEEP), _DROP
+        ),
         _Op(_AND, SYN | ACK),
         *_when(_IF_EQUAL, SYN, _DROP),
     ]

@@ -1,12 +1,14 @@
 """Stock Debian guests on an ordinary network: leases of an hour, node-exporter's timers, a cron job and a login."""
 
 import contextlib
+import re
 import time
 from itertools import pairwise
 
 import pytest
 
 from seamless.lab import layout, network
+from tests.driving import eventually
 from tests.vm.real_vm import RealVm, checked, lab
 
 PACKAGES = ("prometheus-node-exporter", "prometheus-node-exporter-collectors")
@@ -17,7 +19,11 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(SECONDS + 1800)]
 
 
 def lease_ends(vm):
-    return next(int(line.split()[0]) for line in network.LEASES.read_text().splitlines() if vm.station.mac in line)
+    """dnsmasq rewrites the file in place, and drops a lease that has run out."""
+    found = eventually(
+        lambda: re.search(rf"(\d+) {vm.station.mac}", network.LEASES.read_text()), 5, lambda: "it ran out"
+    )
+    return int(found[1])
 
 
 def shares_parked(vms):

@@ -91,12 +91,16 @@ def test_a_flood_of_noise_neither_shows_nor_overflows(tap):
         b"\2" * 12 + b"\x08\x06" + bytes(28),
         with_protocol(segment(True), 23, socket.IPPROTO_ICMP),
         with_protocol(segment(True, IPV6), 20, socket.IPPROTO_ICMPV6),
-        *(segment(True, addresses, flags) for addresses in (IPV4, IPV6) for flags in (SYN, RST | ACK)),
+        *(segment(True, addresses, SYN) for addresses in (IPV4, IPV6)),
     ]
     for frame in noise * 600:
         tap.send(True, frame)
         tap.send(False, frame)
+    for addresses in (IPV4, IPV6) * 600:
+        tap.send(False, segment(False, addresses, RST | ACK))
     assert watch.drain() == Capture()
+    tap.send(True, segment(True, IPV4, RST))  # That is how a health check leaves.
+    assert len(watch.drain().sightings) == 1
 
 
 @pytest.mark.parametrize("to_vm", [True, False])

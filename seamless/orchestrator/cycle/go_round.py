@@ -11,7 +11,7 @@ from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.resume import NotRestored
 from seamless.orchestrator.cycle.state import State, Transition
 from seamless.orchestrator.cycle.tidy_up import tidy_up
-from seamless.orchestrator.cycle.triggers import DEEPER, Trigger, TurnedRound
+from seamless.orchestrator.cycle.triggers import UNREPORTED, Trigger, TurnedRound
 from seamless.orchestrator.cycle.wake import Woken, wake
 from seamless.orchestrator.idle.rounds import Purpose, Wake
 from seamless.protocol.api import WakeReport
@@ -33,7 +33,7 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
             _note_ending(cycle, error)
     trigger = cycle.triggers.first or Trigger("failure", "unknown")
     cycle.course.move(Transition.WAKE)
-    gate, is_reported = cycle.traffic.gate, cycle.course.slept and trigger.kind != DEEPER
+    gate, is_reported = cycle.traffic.gate, cycle.course.slept and trigger.kind != UNREPORTED
     needs_room = is_reported and cycle.strategy.frees_memory and cycle.strategy.pauses
     needed_bytes, heard = cycle.log.record.awake_bytes if needs_room else 0, gate.last_heard
     woken = _wake_for_good(cycle, 0 if trigger.kind == "outside" else needed_bytes)
@@ -48,7 +48,7 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
         if came_back:
             cycle.log.event("woke", f"{report.cause}; it took {report.seconds * 1000:.0f} ms")
             if (occasion := _occasion(cycle, trigger, heard)).purpose:
-                cycle.spare.expect()
+                cycle.spare.expect(cycle.log.record.rest_since)
             cycle.host.on_woke(cycle.vm.name, report, occasion, needed_bytes)
         elif is_reported:
             cycle.log.event("stopped", f"it was stopped while it was parked ({report.cause})")
@@ -70,10 +70,17 @@ def _occasion(cycle: Cycle, trigger: Trigger, heard: Packet | None) -> Wake:
         purpose = Purpose.WORK
     elif knock and trigger.cause == knock.describe() and (knock.is_ssh or not knock.has_asked):
         purpose = Purpose.CALLER
-    parked_seconds = time.time() - record.parked_at if record.parked_at else 0
-    heard = heard if cycle.client_waits else None
+    elif trigger.cause == cycle.traffic.gate.bare_close:
+        knock = None
+        purpose = Purpose.CALLER
     return Wake(
-        trigger.at, parked_seconds, record.strategy, Purpose.USE if cycle.triggers.requested else purpose, knock, heard
+        at=trigger.at,
+        parked_seconds=time.time() - record.parked_at if record.parked_at else 0,
+        strategy=record.strategy,
+        purpose=Purpose.USE if cycle.triggers.requested else purpose,
+        knock=knock,
+        heard=heard if cycle.client_waits else None,
+        parking_seconds=sum(cycle.host.journal.history(cycle.vm.uuid).park_phases.values()),
     )
 
 

@@ -16,7 +16,7 @@ from seamless.orchestrator.cycle.park import park
 from seamless.orchestrator.cycle.state import State, Transition
 from seamless.orchestrator.cycle.strategies import STRATEGIES
 from seamless.orchestrator.cycle.take_over import take_over
-from seamless.orchestrator.cycle.triggers import DEEPER
+from seamless.orchestrator.cycle.triggers import UNREPORTED
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import Refused, RolledBack, SeamlessError, UnknownVm
 from seamless.service.workers import NoThread
@@ -50,7 +50,10 @@ class Lifecycle:
         except SeamlessError as error:
             raise Refused(f"cannot park {self.vm.name}: {error}") from error
 
-    def park(self, settings: VmSettings, reason: str, progress: Callable[[str, str], None]) -> None:
+    def park(
+        self, settings: VmSettings, reason: str, progress: Callable[[str, str], None], by_command: bool = True
+    ) -> None:
+        """Only a command turns a pause into a squeeze."""
         while True:
             with self._no_other_start():
                 if not (cycle := self.cycle):
@@ -58,9 +61,11 @@ class Lifecycle:
                     begin = functools.partial(park, progress=progress)
                     cycle = self._begin(settings, self.check(settings), reason, begin)
                     break
-            if cycle.strategy.pauses != STRATEGIES[settings.strategy].pauses:
+            if cycle.strategy.pauses != STRATEGIES[settings.strategy].pauses and (
+                by_command or not cycle.strategy.pauses
+            ):
                 cycle.triggers.wake_for(
-                    "request" if cycle.strategy.pauses else DEEPER, f"a change to {settings.strategy}"
+                    "request" if cycle.strategy.pauses else UNREPORTED, f"a change to {settings.strategy}"
                 )
             if not cycle.triggers.first:
                 break

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 CARRY_HOME_SECONDS = 8
-DEEPER = "deeper"  # the kind of a trigger that ends a squeeze only so that the VM can be paused
+UNREPORTED = "unreported"  # the kind of a trigger that ends a squeeze with no use of the VM, as for a pause
 
 
 @dataclass(frozen=True)

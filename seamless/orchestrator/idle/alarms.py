@@ -26,10 +26,12 @@ class Alarm:
     for_work: bool = True  # The VM parks again when that is over.
 
 
-def next_wake(schedule: Schedule, settings: VmSettings, now: datetime, name: str = "") -> Alarm | None:
+def next_wake(
+    schedule: Schedule, settings: VmSettings, now: datetime, name: str = "", rested_seconds: float = 0
+) -> Alarm | None:
     """For a park that begins `now`, with the schedule as read then. A park within awake hours outlasts them.
 
-    The VM's name places its turn in the update window.
+    The VM's name places its turn in the update window. `rested_seconds` are those of the rounds before this park.
     """
     alarms = [
         Alarm(max(0.0, due.in_seconds - lead_seconds(due, settings)), f"{describe_due(due)} is due")
@@ -42,7 +44,7 @@ def next_wake(schedule: Schedule, settings: VmSettings, now: datetime, name: str
         alarms.append(Alarm(turn.begin_in_seconds(now), f"its turn for updates, {turn}, begins"))
     if (longest := settings.max_park_seconds) is not None:
         cause = f"it has been parked for its max_park of {show_duration(longest)}"
-        alarms.append(Alarm(longest, cause, for_work=False))
+        alarms.append(Alarm(max(0.0, longest - rested_seconds), cause, for_work=False))
     return min(alarms, key=lambda alarm: alarm.in_seconds, default=None)
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from seamless.config.settings import VmSettings
-from seamless.network.frames import ACK, SYN, Flow, is_wireguard_upkeep
+from seamless.network.frames import ACK, RST, SYN, Flow, is_wireguard_upkeep
 from seamless.network.knocks import HTTP_REQUEST, Knock
 from seamless.network.watch import Sighting
 from seamless.orchestrator.idle.activity import Heard, Use, latest
@@ -18,7 +18,7 @@ _ANSWER_SECONDS = 5.0  # a datagram this soon after one in the other direction a
 _FIRST_EPHEMERAL_PORT = 32768
 _REDRAW_BYTES = 1024  # a status bar
 _LOGIN_SECONDS = 120  # after which sshd hangs up on a client that has not logged in
-_TYPING_SECONDS = 30  # for a password
+_TYPING_SECONDS = 30  # for a password, or for the banner of a server that makes its callers wait
 
 
 class Conversation:
@@ -28,7 +28,7 @@ class Conversation:
         self.peer_began = not flow.port >= _FIRST_EPHEMERAL_PORT > flow.peer_port  # a guess, until its SYN is seen
         self.is_ignored = self.is_http = False
         self._knock: Knock | None = None  # for as long as nothing has come of it
-        self._vm_spoke = self._vm_leads = self._is_jobs = self._saw_syn = False
+        self._vm_spoke = self._vm_leads = self._is_jobs = self._saw_syn = self._is_judged = False
         self._last_at = -math.inf  # of the latest payload; for UDP, of the beginning of the latest exchange
         self._next_seq: dict[bool, int] = {}  # by `to_vm`
         self._segments: list[Segment] = []
@@ -36,8 +36,9 @@ class Conversation:
         self._certain = Heard()
 
     @property
-    def awaits_login(self) -> bool:
-        return self._knock is not None and self._knock.is_ssh
+    def is_undecided(self) -> bool:
+        """Whether it can change with no further frame: by a login, or by time alone."""
+        return self._knock is not None and (self._knock.is_ssh or self.heard.passing is not None or not self._is_judged)
 
     def adopt(self, knock: Knock) -> None:
         self._knock, self._last_at = replace(knock), knock.at
@@ -45,6 +46,10 @@ class Conversation:
 
     def follow_tcp(self, seen: Sighting, settings: VmSettings, is_ignored: bool, in_job: bool) -> None:
         packet, to_vm = seen.packet, seen.to_vm
+        if packet.flags & RST:
+            if self._knock:
+                self._knock.follow(packet, to_vm)
+            return
         self._vm_spoke |= not to_vm
         if packet.flags & SYN:  # with its ACK
             self._next_seq.clear()
@@ -91,6 +96,7 @@ class Conversation:
             self._certain = replace(self._certain, **{"use" if self.peer_began else "own": use})
 
     def judge(self, now: float, settings: VmSettings, usage: Usage, brief: bool) -> None:
+        self._is_judged = True
         if self.is_ignored and self.flow.protocol == "tcp":
             self._segments, self._certain, self.heard = [], Heard(), Heard()
         elif self._knock and not self._came_to_something(self._knock, now, usage):
@@ -109,7 +115,7 @@ class Conversation:
         return True
 
     def _judge_caller(self, knock: Knock, now: float) -> None:
-        is_at_the_door = not (knock.is_silent or knock.peer_has_left) and now - self._last_at < _TYPING_SECONDS
+        is_at_the_door = not knock.peer_has_left and now - max(knock.at, self._last_at) < _TYPING_SECONDS
         self.heard = Heard(passing=self._use(now, "a TCP connection", to_vm=True) if is_at_the_door else None)
 
     def _judge_payloads(self, settings: VmSettings, usage: Usage, brief: bool) -> Heard:

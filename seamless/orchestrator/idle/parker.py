@@ -54,7 +54,7 @@ class AutoParker:
         settings = self._host.settings(name)
         with self._lock:
             habits = self._habits.setdefault(name, Habits())
-            before, habits.rest = habits.rest or Rest(wake.at - wake.parked_seconds), None
+            before, habits.rest = habits.rest or Rest(wake.at - wake.parked_seconds - wake.parking_seconds), None
             short_parks = before.short_parks + 1 if wake.parked_seconds < settings.short_park_seconds else 0
             parked_seconds, backoff = before.parked_seconds + wake.parked_seconds, habits.backoff_for(settings)
             habits.set_backoff(settings, backoff.after_wake(report, parked_seconds, settings))

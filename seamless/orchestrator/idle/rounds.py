@@ -42,6 +42,7 @@ class Wake:
     purpose: Purpose = Purpose.USE
     knock: Knock | None = None
     heard: Packet | None = None  # the data that a client woke it with
+    parking_seconds: float = 0.0  # that the park took
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,8 @@ def decide_in_round(
         return Decision(False, duty, wait_seconds, hands_off=True)
 
     # What was already waiting when somebody parked the VM by command may go on waiting.
-    waiting = [*scheduled_jobs(sample.usage, awake_seconds), *other_work(sample.usage, settings, awake_seconds)]
+    ran_seconds = sample.at - rest.idle_since - rest.parked_seconds
+    waiting = [*scheduled_jobs(sample.usage, ran_seconds), *other_work(sample.usage, settings, ran_seconds)]
     traffic = latest(sample.traffic.own, sample.traffic.passing)
     waiting += [each.what for each in (look.load, traffic) if each and each.at > look.since]
     backoff = Backoff(max(0, rest.short_parks - _FREE_SHORT_PARKS))

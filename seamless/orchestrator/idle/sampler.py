@@ -67,7 +67,7 @@ class Sampler:
         return activity, decision
 
     def glance(self, wake: Wake, rest: Rest, settings: VmSettings) -> Decision:
-        """Take a sample of a round. `assess` can go on from where this ends."""
+        """Take a sample of a round. If that ends, `assess` counts idle time from its last use or its end."""
         sample = self._sample(settings, brief=True)
         if self._look is None:
             self._look = Look(sample, sample.at, load_since=sample.at)
@@ -77,7 +77,9 @@ class Sampler:
             self._agenda = Agenda().updated(self._guests.schedule(self._name), time.monotonic())
             look = replace(look, sample=self._sample(settings, brief=True))  # leaves out the load of that reading
             decision = self._decide_in_round(look, wake, rest, settings)
-        self._look, self._activity = look, Activity(rest.idle_since, look.sample, look.use(wake))
+        self._look, self._activity = look, Activity(look.sample.at, look.sample)
+        if use := look.use(wake):
+            self._activity = Activity(rest.idle_since, look.sample, use)
         return decision
 
     def skip_load(self, settings: VmSettings) -> None:

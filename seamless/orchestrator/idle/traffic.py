@@ -45,20 +45,20 @@ class TrafficJudge:
         held, self._held = sockets | self._held, sockets  # A socket may have closed since the last sample.
         in_job, self._usage = had_a_job(self._usage or usage, usage), usage
         touched = [each for seen in capture.sightings if (each := self._follow(seen, settings, held, in_job))]
-        for conversation in {*touched, *(each for each in self._conversations.values() if each.awaits_login)}:
+        for conversation in {*touched, *(each for each in self._conversations.values() if each.is_undecided)}:
             conversation.judge(now, settings, usage, brief)
             if (use := conversation.heard.use) and conversation.flow.protocol == "tcp":
                 self._on_visit(conversation.flow, use.at, conversation.is_http)
         while len(self._conversations) > _MAX_FLOWS:
             self._note(self._conversations.popitem(last=False)[1].heard)
         if capture.overflowed:
-            self._note(_flood(Use(now, "heavy network traffic"), touched, in_job))
+            self._note(_flood(Use(now, "heavy network traffic"), touched, len(capture.sightings), in_job))
         return _merged(self._certain, *(each.heard for each in self._conversations.values()))
 
     def _follow(self, seen: Sighting, settings: VmSettings, held: set[_SocketKey], in_job: bool) -> Conversation | None:
         packet = seen.packet
         flow = packet.inbound_flow() if seen.to_vm else packet.outbound_flow()
-        if _is_noise(packet, flow, settings):
+        if _is_noise(packet, flow, settings) or (packet.flags & RST and flow not in self._conversations):
             return None
         if packet.kind is Kind.OTHER_IP:
             self._note(Heard(None if seen.to_vm else Use(seen.at, f"IP traffic to {flow.peer}")))
@@ -86,12 +86,12 @@ def _merged(*all_heard: Heard) -> Heard:
     return Heard(*(latest(*kind) for kind in kinds))
 
 
-def _flood(use: Use, by_frame: list[Conversation], in_job: bool) -> Heard:
-    most = _MOST_SHARE * len(by_frame)
-    if sum(each.is_ignored for each in by_frame) > most:
+def _flood(use: Use, by_frame: list[Conversation], frames: int, in_job: bool) -> Heard:
+    """`by_frame` has the conversation of each frame that was no noise."""
+    counted, fewest = [each for each in by_frame if not each.is_ignored], (1 - _MOST_SHARE) * frames
+    if len(counted) < fewest:
         return Heard()
-    is_jobs = in_job and sum(each.is_ignored or not each.peer_began for each in by_frame) > most
-    return Heard(passing=use) if is_jobs else Heard(use)
+    return Heard(passing=use) if in_job and sum(each.peer_began for each in counted) < fewest else Heard(use)
 
 
 def _socket_key(socket: Socket) -> _SocketKey:
@@ -100,6 +100,6 @@ def _socket_key(socket: Socket) -> _SocketKey:
 
 
 def _is_noise(packet: Packet, flow: Flow, settings: VmSettings) -> bool:
-    if packet.multicast or packet.kind not in (Kind.TCP, Kind.UDP, Kind.OTHER_IP) or packet.opens or packet.flags & RST:
+    if packet.multicast or packet.kind not in (Kind.TCP, Kind.UDP, Kind.OTHER_IP) or packet.opens:
         return True
     return any(ip_address(flow.peer) in network for network in settings.ignore_sources)

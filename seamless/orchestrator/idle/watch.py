@@ -56,7 +56,8 @@ class IdleHost(Guests, Protocol):
 
     def squeezed_seconds(self, name: str) -> float | None: ...
 
-    def end_squeeze(self, name: str, kind: str, cause: str) -> None: ...
+    def end_squeeze(self, name: str, kind: str, cause: str) -> None:
+        """Without a kind it counts as no wake."""
 
     def end_round(self, name: str) -> None:
         """It is not going to park again soon."""
@@ -102,7 +103,7 @@ class Watch:
         self.spare_since: float | None = None  # when it became idle, if it may be parked to make room
         self._decision = Decision(False, FIRST_REASON)
         self._sampling_since: float | None = None
-        self._retries, self._squeeze_after = 0, -math.inf
+        self._retries, self._errors, self._squeeze_after = 0, 0, -math.inf
         self._announced = ""  # what this idle spell's "would_park" said would be done
         judge = TrafficJudge(habits.visits.note)
         if wake and wake.knock and wake.purpose is Purpose.CALLER:
@@ -141,8 +142,12 @@ class Watch:
                     _log.exception("cannot judge whether %s is idle", self._name)
                 self._decision = Decision(False, f"cannot tell whether it is idle: {printable(str(error))}")
                 self.spare_since = None
-                self._end_round()
+                self._errors += 1
+                if self._errors > _ROUND_RETRIES:
+                    self._end_round()
                 self._sampler.forget()
+            else:
+                self._errors = 0
             self.ended.wait(wait_seconds)
         self._sampler.forget()
 
@@ -194,7 +199,8 @@ class Watch:
             if (decision.park or decision.squeeze) and strategy != _FREES_NOTHING:
                 self._squeeze(decision, settings)
         elif decision.hands_off:
-            self._host.end_squeeze(self._name, "timer", decision.reason)
+            goes_on = self.wake and decision.wait_seconds < math.inf
+            self._host.end_squeeze(self._name, "" if goes_on else "timer", decision.reason)
         elif use and use.at > time.monotonic() - squeezed_seconds:
             self._host.end_squeeze(self._name, "traffic", printable(use.what)[:500])
 

@@ -19,6 +19,7 @@ class Spare:
     def __init__(self) -> None:
         self._record: ParkRecord | None = None
         self._woke_at = -math.inf
+        self.rest_since: float | None = None  # of the last park
         self._parks = self._limit_bytes = 0
 
     @property
@@ -31,8 +32,8 @@ class Spare:
         """Of the park whose sink is kept. The next one takes its token, which names the sink."""
         return self._record if self.is_expected else None
 
-    def expect(self) -> None:
-        self._woke_at = time.monotonic()
+    def expect(self, rest_since: float | None) -> None:
+        self._woke_at, self.rest_since = time.monotonic(), rest_since
 
     def keep(self, record: ParkRecord) -> bool:
         """False if the sink is to be removed."""

@@ -51,6 +51,7 @@ class ParkRecord:
     problem: str = ""  # why its wake waits for the operator
     boot_id: str = ""  # of the host when the park began
     alarm_for_work: bool = False  # It parks again when that is over.
+    rest_since: float | None = None  # when the first of the parks began that only rounds have come between
 
     def as_of_now(self) -> "ParkRecord":
         """Without what has ended with the host's last boot: processes and cgroups, whose numbers are used again."""

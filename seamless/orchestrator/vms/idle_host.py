@@ -6,6 +6,7 @@ import time
 
 from seamless.config.settings import VmSettings
 from seamless.orchestrator.cycle.strategies import STRATEGIES
+from seamless.orchestrator.cycle.triggers import UNREPORTED
 from seamless.orchestrator.guest.guest import Guest
 from seamless.orchestrator.store.events import Events
 from seamless.orchestrator.vms.policies import Policies
@@ -55,7 +56,7 @@ class WatchedVms:
 
     def end_squeeze(self, name: str, kind: str, cause: str) -> None:
         if (cycle := self._registry.get(name).lifecycle.cycle) and cycle.is_squeezed:
-            cycle.triggers.wake_for(kind, cause)
+            cycle.triggers.wake_for(kind or UNREPORTED, cause)
 
     def end_round(self, name: str) -> None:
         if entry := self._registry.holder(name):
@@ -84,7 +85,10 @@ class WatchedVms:
         lifecycle, settings = self._registry.get(name).lifecycle, self.settings(name)
         try:
             lifecycle.park(
-                dataclasses.replace(settings, strategy=strategy or settings.strategy), reason, lambda *_: None
+                dataclasses.replace(settings, strategy=strategy or settings.strategy),
+                reason,
+                lambda *_: None,
+                by_command=False,
             )
         except Refused as error:  # A park that was begun has its own event.
             self._events.add(name, "park_failed", str(error), lifecycle.vm.uuid)

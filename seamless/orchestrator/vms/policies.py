@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 from seamless.config.doubts import unknown_owners
 from seamless.config.file import Config, describe
+from seamless.config.lists import at_every_comma
 from seamless.config.settings import VmSettings
 from seamless.orchestrator.cycle.cycle import Vm
 from seamless.orchestrator.store.journal import Journal
@@ -35,8 +36,7 @@ class Policies:
         """An override that this release cannot read is passed over. It stays stored, for the release that wrote it."""
         readable = {}
         for key, value in overrides.items():
-            # The first release took each comma as the end of an item, also where that is now refused as ambiguous.
-            for text in (value, json.dumps([item.strip() for item in value.split(",")], ensure_ascii=False)):
+            for text in (value, json.dumps(at_every_comma(value), ensure_ascii=False)):
                 with contextlib.suppress(Refused):
                     self.check(name, {key: text})
                     readable[key] = text

@@ -39,6 +39,7 @@ def test_a_name_that_really_has_a_comma_still_matches(tmp_path):
             "/etc/cron.d/a: x,/etc/cron.d/b: y,z.timer",
             ("/etc/cron.d/a: x", "/etc/cron.d/b: y", "z.timer"),
         ),
+        ("wake_for", "/etc/cron.d/a: x, /var/spool/cron/*", ("/etc/cron.d/a: x", "/var/spool/cron/*")),
         ("wake_for", "[a,b]*, c", ("[a,b]*", "c")),
         ("probe_replies", '80:200:{"a":1,"b":2}', (ProbeReply(80, 200, '{"a":1,"b":2}'),)),
         (
@@ -84,6 +85,13 @@ def test_weekdays(text, shown):
     settings = Config().for_vm("vm1", {"awake_hours": text})
     assert describe(settings)["awake_hours"] == shown
     assert Config().for_vm("vm1", describe(settings)) == settings
+
+
+def test_a_file_of_the_first_release_with_such_a_list_opens_as_it_did_with_a_warning(tmp_path):
+    config = loaded(tmp_path, '[defaults]\nprobe_replies = "80:200:ok, 22"\nwake_for = "/etc/cron.d/r: report,apt*"')
+    assert config.defaults.probe_replies == (ProbeReply(80, 200, "ok"), ProbeReply(22))
+    assert config.defaults.wake_for == ("/etc/cron.d/r: report", "apt*")
+    assert ["could be part of" in each.detail for each in doubts(config, None)] == [True, True]
 
 
 def test_observing_needs_no_idle_after():

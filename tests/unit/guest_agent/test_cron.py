@@ -137,6 +137,12 @@ def test_a_line_that_leaves_its_work_to_another_wakes_nothing(tmp_path: Path, co
     assert cron_jobs(NOW, tmp_path) == []
 
 
+def test_a_line_that_runs_only_under_systemd_does(tmp_path: Path) -> None:
+    crontab = "0 * * * * root [ ! -d /run/systemd/system ] || job\n"
+    write(tmp_path, {**daemon("cron"), "etc/crontab": crontab, "run/systemd/system/x": ""})
+    assert len(cron_jobs(NOW, tmp_path)) == 1
+
+
 def test_at_jobs_are_due_until_they_start(tmp_path: Path) -> None:
     name = f"var/spool/cron/atjobs/a0001a{int(NOW + 90) // 60:08x}"
     write(tmp_path, {**daemon("atd"), name: "", "var/spool/cron/atjobs/.SEQ": ""})

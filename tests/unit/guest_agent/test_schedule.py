@@ -147,10 +147,11 @@ def test_a_lease_stays_due_until_it_is_renewed(guest: Guest) -> None:
     assert (guest.due(), guest.scheduler.do_chores()) == ({"eth0 198.18.0.5": 1800}, math.inf)
 
 
-def test_a_lease_that_networkd_keeps_as_a_permanent_address_is_due_too(guest: Guest) -> None:
+@pytest.mark.parametrize("lifetime", ["3600", "1h"])
+def test_a_lease_that_networkd_keeps_as_a_permanent_address_is_due_too(guest: Guest, lifetime: str) -> None:
     guest.addresses = [Address(2, "eth0", address, 900, math.inf) for address in ("198.18.0.5", "198.18.0.6")]
     assert guest.due() == {}
-    guest.write("run/systemd/netif/leases/2", "# private\nADDRESS=198.18.0.5\nLIFETIME=3600\n")
+    guest.write("run/systemd/netif/leases/2", f"# private\nADDRESS=198.18.0.5\nLIFETIME={lifetime}\n")
     assert guest.due() == {"eth0 198.18.0.5": 1700}
 
 

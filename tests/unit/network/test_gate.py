@@ -180,7 +180,7 @@ def test_one_in_the_middle_of_a_park_puts_only_the_pause_off(bench):
 def test_other_networks_than_the_wake_sources_begin_nothing_but_may_go_on(bench):
     bench.gate.expect(Rules(Plan((VM,), (VM,), SOCKETS, Firewall()), (), [ip_network(MONITOR)]), ())
     bench.park()
-    bench.arrive(tcp(80, flags=SYN), udp(53))
+    bench.arrive(tcp(80, flags=SYN), tcp(80, flags=FIN | ACK), udp(53))
     assert (bench.upkeep, bench.activity, bench.sink()) == ([], [], [])
     bench.arrive(tcp(80, flags=SYN, peer=MONITOR), tcp(5432, b"query"))
     assert (len(bench.upkeep), len(bench.activity)) == (1, 1)

@@ -29,14 +29,12 @@ class AskGuest(Step):
         if not self.spare.is_expected:
             self._note_work()
         self.guest.before_park()
-        now = datetime.now().astimezone()
-        if not (alarm := next_wake(self.guest.schedule(), self.settings, now, self.log.vm_name)):
-            return None
-        return {
-            "alarm_at": time.time() + alarm.in_seconds,
-            "alarm_cause": alarm.cause,
-            "alarm_for_work": alarm.for_work,
-        }
+        since = (self.spare.is_expected and self.spare.rest_since) or time.time()
+        schedule, now = self.guest.schedule(), datetime.now().astimezone()
+        if not (alarm := next_wake(schedule, self.settings, now, self.log.vm_name, time.time() - since)):
+            return {"rest_since": since}
+        at = time.time() + alarm.in_seconds
+        return {"rest_since": since, "alarm_at": at, "alarm_cause": alarm.cause, "alarm_for_work": alarm.for_work}
 
     def _note_work(self) -> None:
         """The policy never parks over work. A command does, and says so."""

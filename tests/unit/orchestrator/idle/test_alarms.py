@@ -76,6 +76,12 @@ def test_the_longest_park():
     assert alarm(BACKUP, max_park="90s") == Alarm(90, "it has been parked for its max_park of 1m30s", for_work=False)
 
 
+def test_rounds_do_not_start_it_anew():
+    assert (
+        next_wake(Schedule(()), Config().for_vm("vm1", {"max_park": "2h"}), datetime.now(), "", 5400).in_seconds == 1800
+    )
+
+
 def test_awake_hours_that_have_begun_next_begin_tomorrow():
     assert alarm(awake_hours="09:00-17:00,20:00-21:00") == Alarm(8 * 3600, "its awake hours, 20:00-21:00, begin", False)
     assert alarm(awake_hours="09:00-17:00").in_seconds == 21 * 3600

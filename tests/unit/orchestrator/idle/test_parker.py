@@ -307,3 +307,16 @@ def test_why_names_the_process_the_user_and_the_terminal(host, parker):
     host.vms, host.usages = {"vm1": QUICK}, {"vm1": Usage(0, 0, login_idle_seconds=0, terminal="pts/3")}
     host.sampled("vm1")
     assert "on a terminal (vim\\n, run by ann on pts/3); it parks" in parker.reason("vm1")
+
+
+def test_a_round_outlasts_a_passing_error(host, parker):
+    host.faults = {("usage", "vm1"): [SeamlessError("the agent is slow")] * 3}
+    wake_for_upkeep(host, parker, VmSettings())
+    assert host.parks.get(timeout=PATIENCE_SECONDS)[1].endswith(", apart from upkeep")
+
+
+def test_after_a_job_that_an_old_agent_cannot_see_idle_time_starts_anew(host, parker):
+    host.vms = {"vm1": VmSettings(idle_after_seconds=600)}
+    wake(parker, "timer", 7200, Purpose.WORK)
+    eventually(lambda: parker.reason("vm1").startswith("no use seen in"))
+    assert host.parks.empty()

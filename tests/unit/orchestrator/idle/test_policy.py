@@ -296,6 +296,12 @@ def test_an_overflow_means_busy():
     assert (use.at, use.what) == (7, "heavy network traffic")
 
 
+def test_but_not_one_of_stray_resets():
+    guest = Guest()
+    guest.tcp(1, True, flags=RST)
+    assert TrafficJudge().hear(Capture(tuple(guest.sightings), True), 7, guest.settings, Usage(0, 0)).use is None
+
+
 def test_an_inhibitor_outweighs_a_park_request_and_stays_text():
     guest = Guest()
     guest.usage = lambda at: Usage(0, 0, ("rsync\x1b[2J",) if at < 60 else (), park_requested=True)

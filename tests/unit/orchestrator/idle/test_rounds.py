@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from seamless.network.frames import RST
 from seamless.network.watch import Capture
 from seamless.orchestrator.idle.activity import Sample
 from seamless.orchestrator.idle.policy import Agenda
@@ -18,12 +19,12 @@ QUIET = Usage(0, 0, jobs=())
 
 
 def look(usage=QUIET, guest=None, at=102, purpose=Purpose.UPKEEP, due=(), short_parks=0):
-    """The VM woke at 100."""
+    """The VM woke at 100, from a park that took 4 s."""
     guest = guest or Guest()
     heard = TrafficJudge().hear(Capture(tuple(guest.sightings)), at, guest.settings, usage, brief=True)
     seen = Look(Sample(at - 1, QUIET), at - 2, load_since=101).then(Sample(at, usage, heard), guest.settings)
     wake, agenda = Wake(100, 300, purpose=purpose), Agenda().updated(Schedule(due), at)
-    return decide_in_round(seen, wake, Rest(at - 300, short_parks=short_parks), agenda, guest.settings, NOON, "vm1")
+    return decide_in_round(seen, wake, Rest(at - 300, 394 - at, short_parks), agenda, guest.settings, NOON, "vm1")
 
 
 @pytest.mark.parametrize(
@@ -35,6 +36,12 @@ def look(usage=QUIET, guest=None, at=102, purpose=Purpose.UPKEEP, due=(), short_
         (Usage(1, 0), 140, USED + "CPU load of 100%", False),
         (Usage(1, 0, jobs=(Job("the job a.service", 39, True),)), 140, WAITS + "the job a.service", True),
         (Usage(0, 0, jobs=(Job("sleep", 1),)), 102, WAITS + "sleep", True),
+        (
+            Usage(0, 0, jobs=(Job("what began during the park", 5, True),)),
+            102,
+            WAITS + "what began during the park",
+            True,
+        ),
         (Usage(0, 0, jobs=(Job("what a command parked over", 50, True),)), 102, PARKS, True),
         (Usage(0, 0, (), False, 1), 102, USED + "input or output on a terminal", False),
         (Usage(0, 0, ("make",)), 102, "the guest inhibits parking: make", True),
@@ -57,6 +64,16 @@ def test_keepalives_and_the_answers_to_queued_heartbeats_pass_but_no_request():
     guest.connect(101.6, port=80)
     guest.tcp(101.7, True, 18, port=80)
     assert look(guest=guest).reason == f"{USED}TCP data from {PEER} port 40000 to port 80"
+
+
+@pytest.mark.parametrize("has_left", [False, True])
+def test_a_caller_who_still_waits_for_a_banner_is_waited_for(has_left):
+    guest = Guest()
+    guest.connect(100, port=25)
+    if has_left:
+        guest.tcp(101, True, port=25, flags=RST)
+    assert look(guest=guest, at=110).park == has_left
+    assert look(guest=guest, at=131).park
 
 
 def test_work_that_has_yet_to_start_is_waited_for():
