@@ -94,9 +94,9 @@ class Scheduler:
         """Their timers have random delays of hours, which systemd draws anew whenever the clock is set."""
         with self._lock:
             _, _, parks = self._survey()
-        units = self.timer_units.intersection((*REFRESH_UNITS, *UPGRADE_UNITS))
+        units = [unit for unit in (*REFRESH_UNITS, *UPGRADE_UNITS) if unit in self.timer_units]
         if units and parks.parks and parks.seconds_since(parks.parks[-1].at, time.monotonic()) < _DAY_SECONDS:
-            timers.start_units("", *sorted(units))  # Together, so that systemd puts the refresh first.
+            timers.start_units("", *units)  # An upgrade waits only for a refresh that was queued before it.
 
     def _survey(self) -> tuple[list[timers.Timer], _Chores, Parks]:
         waiting = timers.active_timers(self._root) if (self._root / "run/systemd/system").is_dir() else []

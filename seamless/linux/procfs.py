@@ -63,6 +63,10 @@ def start_time(pid: int) -> int:
         return 0
 
 
+def swapped_bytes(pid: int) -> int:
+    return size_bytes(fields(f"/proc/{pid}/status").get("VmSwap", "0"))
+
+
 def cpu_seconds(pid: int) -> float:
     """0 if there is no such process."""
     try:

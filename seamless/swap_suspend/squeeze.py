@@ -4,7 +4,6 @@ Refaults are measured as the growth of its cgroup, which works the same on cgrou
 """
 
 import time
-from collections import deque
 from collections.abc import Callable
 
 from seamless.linux import procfs
@@ -16,16 +15,17 @@ LOOK_SECONDS = 1.0
 _STEP_SHARE, _LEAST_STEP_BYTES = 1 / 8, 2 * _MIB
 _REFAULTED_SHARE = 1 / 2  # of a step, which shows that it reached the working set
 _SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 15.0, 120.0
-_WORK_BYTES, _WORK_LOOKS = 32 * _MIB, 4  # It has read this much within so many looks.
+_BURST_BYTES = 8 * _MIB  # between two looks
+_WORK_BYTES, _WORK_SHARE = 128 * _MIB, 1 / 4  # of what was out. Housekeeping needs less.
 _BUSY_CORES = 0.5
 
 
 class Squeezer:
     def __init__(self, cap: Cap, pid: int, floor_bytes: int) -> None:
         self._cap, self._pid, self._floor_bytes = cap, pid, floor_bytes
-        self._sizes: deque[int] = deque(maxlen=_WORK_LOOKS)  # since the last step
+        self._least_bytes = self._last_bytes = cap.own_bytes()  # after the last step, and at the last look
         self._aim: tuple[int, int] | None = None  # the size before the last step, and the step, until it is judged
-        self._is_at_work = False  # Its memory has been read back.
+        self._is_read_back = False
         self._rest_seconds = self._rest_until = 0.0
         self._cpu = time.monotonic(), procfs.cpu_seconds(pid)
 
@@ -42,16 +42,17 @@ class Squeezer:
         (then, used), now = self._cpu, time.monotonic()
         self._cpu = now, procfs.cpu_seconds(self._pid)
         self._judge_step()
-        self._sizes.append(self._cap.own_bytes())
-        if (read_bytes := self._sizes[-1] - min(self._sizes)) > _WORK_BYTES:
-            self._sizes.clear()
-            self._rest_seconds, self._rest_until = 0, now + _LONGEST_REST_SECONDS
-            swapped_bytes = procfs.size_bytes(procfs.fields(f"/proc/{self._pid}/status").get("VmSwap", "0"))
-            if not self._is_at_work and has_room(swapped_bytes):
-                self._is_at_work = True
-                working_set.read_all_back(self._pid)
-                return f"it needed {read_bytes // _MIB} MiB within seconds, so all its memory was read back"
-        elif now >= self._rest_until and self._cpu[1] - used < _BUSY_CORES * (now - then):
+        size_bytes = self._cap.own_bytes()
+        if size_bytes - self._last_bytes > _BURST_BYTES:
+            self._rest_until = max(self._rest_until, now + _SHORTEST_REST_SECONDS)
+        self._last_bytes, read_bytes = size_bytes, size_bytes - self._least_bytes
+        swapped_bytes = procfs.swapped_bytes(self._pid)
+        is_at_work = read_bytes > max(_WORK_BYTES, (read_bytes + swapped_bytes) * _WORK_SHARE)
+        if is_at_work and not self._is_read_back and has_room(swapped_bytes):
+            self._is_read_back, self._rest_until = True, now + _LONGEST_REST_SECONDS
+            working_set.read_all_back(self._pid)
+            return f"it has needed {read_bytes // _MIB} MiB again, so the rest of its memory was read back too"
+        if now >= self._rest_until and self._cpu[1] - used < _BUSY_CORES * (now - then):
             self._step(proceed)
         return ""
 
@@ -59,8 +60,8 @@ class Squeezer:
         before_bytes = self._cap.charged_bytes()
         step_bytes = max(_LEAST_STEP_BYTES, int(before_bytes * _STEP_SHARE))
         self._cap.squeeze(max(self._floor_bytes, before_bytes - step_bytes), proceed)
-        self._aim, self._is_at_work = (before_bytes, step_bytes), False
-        self._sizes.clear()
+        self._aim, self._is_read_back = (before_bytes, step_bytes), False
+        self._least_bytes = self._last_bytes = self._cap.own_bytes()
 
     def _judge_step(self) -> None:
         """A step that has not lasted, or that freed nothing, doubles the rest before the next."""

@@ -40,6 +40,7 @@ def brokers(ordinary_lab, tmp_path_factory):
 @pytest.mark.parametrize("kind", WORKERS)
 def test_a_worker_gets_every_job_from_a_squeezed_vm(vm, brokers, kind):
     worker, send = WORKERS[kind]
+    vm.run("systemctl stop '*.timer' 'apt-daily*' anacron")  # They have days to make up for in a restored guest.
     vm.run("head -c 400M /dev/zero | tr '\\0' x > /dev/shm/data; : > /run/got")
     vm.run(f"systemd-run -q -u worker sh -c '{worker}'")
     vm.opened.callback(vm.run, "systemctl stop worker")

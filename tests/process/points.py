@@ -3,14 +3,17 @@
 from seamless.orchestrator.cycle.steps.step import Step
 from seamless.orchestrator.cycle.strategies import STRATEGIES
 
-
-def park_points(strategy):
-    return [
-        *(f"park.{step.name}.{when}" for step in STRATEGIES[strategy].steps for when in ("before", "after")),
-        *("park.drafted", "park.checkpoint", "park.restore", "park.hand-over", "park.handed-over"),
-    ]
+_OF_COPYING = ("park.drafted", "park.checkpoint", "park.restore", "park.hand-over", "park.handed-over")
+_OF_RESUMING = ("wake.export", "wake.resume", "wake.clock", "wake.graft", "wake.grafted")
 
 
-def wake_points(strategy):
-    undos = (f"undo.{step.name}" for step in STRATEGIES[strategy].steps if step.undo is not Step.undo)
-    return ["wake.export", "wake.resume", "wake.clock", "wake.graft", "wake.grafted", *undos]
+def park_points(name):
+    strategy = STRATEGIES[name]
+    steps = (f"park.{step.name}.{when}" for step in strategy.steps for when in ("before", "after"))
+    return [*steps, *_OF_COPYING * strategy.pauses]
+
+
+def wake_points(name):
+    strategy = STRATEGIES[name]
+    undos = (f"undo.{step.name}" for step in strategy.steps if step.undo is not Step.undo)
+    return [*_OF_RESUMING * strategy.pauses, *undos]

@@ -10,6 +10,7 @@ from seamless.config.settings import MIB
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.steps.pause import Pause
 from seamless.orchestrator.cycle.steps.trim import Trim
+from seamless.orchestrator.cycle.wake import end_turn, take_turn
 from seamless.protocol import guest
 
 _ANSWER_SECONDS = 2.0
@@ -27,6 +28,7 @@ def run_briefly(cycle: Cycle, cause: str, spent_seconds: float) -> float:
         cycle.triggers.wake_for("upkeep", cause)
         return 0
     started = time.monotonic()
+    take_turn(cycle)
     cycle.guest.note_paused(False)
     cycle.machine.resume()
     cycle.resumed_seconds = time.monotonic() - started
@@ -34,6 +36,7 @@ def run_briefly(cycle: Cycle, cause: str, spent_seconds: float) -> float:
         gate.replied.wait(_ANSWER_SECONDS)
         cycle.triggers.wanted.wait(_CONFIRMING_SECONDS)
     cycle.step(Pause).do()
+    end_turn(cycle)
     ran_seconds = time.monotonic() - started
     if cycle.has_grown(_GROWTH_BYTES):
         cycle.log.note(**cycle.step(Trim).do() or {})

@@ -45,7 +45,7 @@ def check(host: Host, vm: Vm, settings: VmSettings) -> ParkRecord:
         cap=cap,
         cpu_weight=CpuWeight.of(hardware.pid),
         awake_bytes=cap.own_bytes(),
-        swapped_bytes=procfs.size_bytes(procfs.fields(f"/proc/{hardware.pid}/status")["VmSwap"]),
+        swapped_bytes=procfs.swapped_bytes(hardware.pid),
         boot_id=procfs.boot_id(),
     )
 

@@ -17,6 +17,7 @@ from seamless.orchestrator.cycle.steps.pause import Pause
 from seamless.orchestrator.cycle.steps.save import Save
 from seamless.orchestrator.cycle.strategies import STRATEGIES
 from seamless.orchestrator.cycle.triggers import TurnedRound
+from seamless.orchestrator.cycle.wake import end_turn
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import SeamlessError
 
@@ -27,6 +28,7 @@ def take_over(cycle: Cycle) -> None:
     """A VM that was parked stays so. One that was on its way, in either direction, is woken."""
     record, gate = cycle.log.record, cycle.traffic.gate
     cycle.step(PushOut).undo()  # A daemon that was killed in the middle of a squeeze left the cap on.
+    end_turn(cycle)  # And one that was killed in a brief run, the raised CPU weight.
     gate.sleep()
     gate.tend(cycle.traffic.nics, record.quiet)
     for group in record.groups:

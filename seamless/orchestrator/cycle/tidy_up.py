@@ -18,7 +18,7 @@ def tidy_up(cycle: Cycle, wanted_port: int) -> None:
     if cycle.client_waits:
         with admission.hurrying():
             cycle.traffic.gate.replied.wait(_SLOW_REPLY_SECONDS)
-    end_turn(cycle)  # Also one that a killed daemon took.
+    end_turn(cycle)
     # A wake that no client was waiting for says nothing about what a client needs. Other VMs' clients go first, and by
     # then the guest has touched much else.
     learning = cycle.client_waits and cycle.strategy.in_swap and not admission.is_waking()

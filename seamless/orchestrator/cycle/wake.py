@@ -39,9 +39,9 @@ def wake(cycle: Cycle) -> Woken:
         yield
         phases[name] = time.monotonic() - started
 
-    if cycle.client_waits:
+    if cycle.client_waits and not gate.runs_briefly:  # A brief run has taken its turn.
         with phase("turn", "waiting for its turn"), cycle.surviving("turn"):
-            _take_turn(cycle)
+            take_turn(cycle)
     for group in groups:
         gate.recall(group.token)
     wanted_ports = {each.local.port for group in groups if group.token in cycle.copies.wanted for each in group.sockets}
@@ -73,7 +73,7 @@ def wake(cycle: Cycle) -> Woken:
     return Woken(phases, port)
 
 
-def _take_turn(cycle: Cycle) -> None:
+def take_turn(cycle: Cycle) -> None:
     """A guest that has answered stays busy for a while, and must not slow those whose clients still wait."""
     cycle.host.admission.turns.take(cycle.vm.uuid)
     if weight := cycle.log.record.cpu_weight:

@@ -170,7 +170,7 @@ def test_updates_are_started_only_in_a_guest_that_was_parked_within_a_day(guest:
     guest.scheduler.start_updates()
     guest.run_for(86400)
     guest.scheduler.start_updates()
-    assert guest.commands == ["systemctl start apt-daily-upgrade.service apt-daily.service"]
+    assert guest.commands == ["systemctl start apt-daily.service apt-daily-upgrade.service"]
 
 
 def test_each_client_is_asked_in_its_own_way(guest: Guest, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -17,6 +17,7 @@ class Vm:
         self.steps, self.read_back, self.room = 0, [], True
         monkeypatch.setattr(squeeze, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(squeeze.procfs, "cpu_seconds", lambda _: self.cpu_seconds)
+        monkeypatch.setattr(squeeze.procfs, "swapped_bytes", lambda _: 1000 * MIB - self.size)
         monkeypatch.setattr(working_set, "read_all_back", self.read_back.append)
         self.squeezer = Squeezer(self, os.getpid(), 52 * MIB)
         self.squeezer.squeeze(lambda: None, self.run)
@@ -56,6 +57,16 @@ def test_it_follows_a_working_set_that_shrinks_down_to_the_floor(vm):
     vm.working_set = 0
     vm.watch(60)
     assert vm.size == 52 * MIB
+
+
+def test_housekeeping_gets_what_it_touches_and_no_more(vm):
+    vm.watch(2)
+    vm.working_set = 280 * MIB
+    vm.watch(10, cores=1)
+    vm.working_set = 100 * MIB
+    vm.watch(30)
+    assert vm.read_back == []
+    assert vm.size <= 100 * MIB
 
 
 @pytest.mark.parametrize("room", [True, False])
