@@ -184,5 +184,6 @@ def catch_up(slept_seconds: float, for_work: bool = False) -> None:
     have passed. That start re-arms `OnUnitActiveSec=` and `OnUnitInactiveSec=`. A timer with nothing left to do
     is stopped, or systemd would run its job a second time. Calendar timers follow the wall clock unaided.
     """
-    _SCHEDULER.record_park(slept_seconds)
+    with _logged("record the park"):
+        _SCHEDULER.record_park(slept_seconds)
     _ALARM.ring_within(0 if for_work else _SETTLE_SECONDS)

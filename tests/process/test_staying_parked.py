@@ -67,8 +67,10 @@ def test_a_request_is_waited_for_even_if_it_came_before_the_watch(vm):
     (link := vm.connect(7000)).sendall(b"work\n")
     vm.policy(idle_after="1s")
     says(vm, "to port 7000 that waits for its answer")
-    assert read_until(link) == b"done\n"
+    time.sleep(2)
     assert not vm.events("parked")
+    vm.run("touch /tmp/go")
+    assert read_until(link) == b"done\n"
     eventually(lambda: vm.events("parked"))
 
 
@@ -109,10 +111,12 @@ def test_why_names_who_uses_the_vm_and_the_line_for_a_monitor(vm):
     login = vm.login()
     login.type("cat\n")
     eventually(lambda: login.type("x") or "(cat, run by root on pts/0)" in vm.api.why(vm.name).reason)
-    began = time.monotonic()
-    for visit in range(4):
-        time.sleep(max(0, began + 3 * visit - time.monotonic()))
+
+    def visit():
+        time.sleep(3 - time.monotonic() % 3)
         vm.get()
+        return [each for each in vm.api.why(vm.name).advice if "port 80" in each]
+
+    (advice,) = eventually(visit, 90)
     says(vm, "(nginx, run by www-data)")
-    (advice,) = eventually(lambda: [each for each in vm.api.why(vm.name).advice if "port 80" in each])
     assert advice.endswith('ignore_sources = ["198.18.0.2"] and probe_replies = [{ port = 80, http_status = 200 }]')

@@ -44,6 +44,7 @@ def test_a_vm_wakes_for_a_timer_stays_awake_for_its_job_and_parks_again(vm):
 
 
 def test_an_inhibitor_forbids_a_park_and_a_sleeping_job_gets_a_squeeze_and_then_a_pause(vm):
+    vm.run("systemctl stop 'apt-daily*'")  # An upgrade would end the squeeze.
     vm.run("systemd-run -q -u guard systemd-inhibit --what=sleep --why=a-backup sleep 600")
     eventually(lambda: "a-backup" in vm.run("systemd-inhibit --list"), 60)
     assert "inhibits parking: a-backup" in seamless("park", vm.name).stderr

@@ -1,5 +1,9 @@
-"""Answers each line after 4 s. With `banner` it speaks first, and with `poll` it first asks the client host."""
+"""Answers each line once /tmp/go exists.
 
+With `banner` it speaks first, and with `poll` it first asks the client host.
+"""
+
+import os
 import socket
 import sys
 import time
@@ -14,5 +18,6 @@ while True:
         if "banner" in sys.argv:
             link.sendall(b"220 ready\n")
         while link.recv(100):
-            time.sleep(4)
+            while not os.path.exists("/tmp/go"):
+                time.sleep(0.1)
             link.sendall(b"done\n")
