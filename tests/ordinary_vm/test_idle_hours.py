@@ -51,8 +51,8 @@ def test_it_is_parked_for_95_percent_of_two_idle_hours_by_command_and_by_policy(
             opened.enter_context(checked(RealVm(each), bridge_kind)) for each in layout.VMS[:2]
         ]
         logins = [vm.login("-oServerAliveInterval=15") for vm in vms]
-        for login in logins:
-            login.run(r"echo '*/5 * * * * root date +\%s >> /run/ran' > /etc/cron.d/job")
+        for login, minutes in zip(logins, ("*/5", "2-59/5"), strict=True):  # Neither waits for the other's park.
+            login.run(rf"echo '{minutes} * * * * root date +\%s >> /run/ran' > /etc/cron.d/job")
         began = int(time.time())
         by_policy.policy(idle_after="1min")
         by_command.park()
