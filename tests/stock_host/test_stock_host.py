@@ -83,7 +83,10 @@ def test_a_login_survives_a_park_and_no_clock_counts_it(operator, clock, strateg
     counted_seconds = float(login.run("cat /proc/uptime").split()[0]) - float(before.split()[0])
     assert 0 < counted_seconds < time.monotonic() - started - PARK_SECONDS
     operator.settle()
-    assert login.run(f"cat {CLOCKSOURCE}") == clock
+    print(verdicts := login.run("dmesg | grep -iE 'clocksource|tsc' | tail"))
+    # A new QEMU may set the TSC less exactly than the guest's kernel demands, as after any restore or migration.
+    is_given_up = strategy == "disk" and "Marking TSC unstable" in verdicts
+    assert login.run(f"cat {CLOCKSOURCE}") == ("kvm-clock" if is_given_up else clock)
     assert abs(int(login.run("date +%s")) - int(operator.run("date +%s"))) < PARK_SECONDS / 2
     assert "0" in login.run("journalctl -b | grep -ciE 'watchdog timeout|soft lockup|rcu.*stall'").split()
 
