@@ -14,6 +14,7 @@ _MIB = 1 << 20
 LOOK_SECONDS = 1.0
 _STEP_SHARE, _LEAST_STEP_BYTES = 1 / 8, 2 * _MIB
 _REFAULTED_SHARE = 1 / 2  # of a step, which shows that it reached the working set
+_SETBACKS = 3  # in a row, that end the first squeeze. One alone may be a chore of the guest's, or a slow disk.
 _SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS = 15.0, 120.0
 _BURST_BYTES = 8 * _MIB  # between two looks
 _WORK_BYTES, _WORK_SHARE = 128 * _MIB, 1 / 4  # of what was out. Housekeeping needs less.
@@ -31,11 +32,14 @@ class Squeezer:
 
     def squeeze(self, proceed: Callable[[], None], wait: Callable[[float], object]) -> None:
         """Down to the working set. `proceed` may raise."""
-        while not self._rest_seconds:
+        setbacks = 0
+        while setbacks < _SETBACKS:
             proceed()
             self._step(proceed)
             wait(LOOK_SECONDS)
+            self._rest_seconds = 0
             self._judge_step()
+            setbacks = setbacks + 1 if self._rest_seconds else 0
 
     def look(self, proceed: Callable[[], None], has_room: Callable[[int], bool]) -> str:
         """To be called every `LOOK_SECONDS` from then on. Returns what is worth telling."""
