@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import crowd, large, release, servers, silence, sinks, squeeze, wake
+from benchmarks import bare, crowd, large, release, servers, silence, sinks, squeeze, wake
 from benchmarks.plot import plot
 from benchmarks.report import Report, summarise
 from seamless.lab import guests
@@ -23,6 +23,7 @@ SUITES: dict[str, Callable[[int], Report]] = {
     "release": release.measure,
     "silence": silence.measure,
     "squeeze": squeeze.measure,
+    "bare": bare.measure,
 }
 
 

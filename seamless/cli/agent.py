@@ -17,7 +17,11 @@ app = typer.Typer(help="Install or remove the guest agent.", no_args_is_help=Tru
 
 _Target = Annotated[
     str | None,
-    typer.Option("--ssh", metavar="[USER@]HOST[:PORT]", help="Where to log in. By default the VM's name or address."),
+    typer.Option(
+        "--ssh",
+        metavar="[USER@]HOST[:PORT]",
+        help="Where to log in, unless qemu-guest-agent is used.",
+    ),
 ]
 
 
@@ -25,7 +29,7 @@ _Target = Annotated[
 def install(
     context: typer.Context, vm: Vm, target: _Target = None, config: ConfigOption = None, as_json: Json = False
 ) -> None:
-    """Add the channel to a VM, and install or upgrade the agent in it over SSH."""
+    """Add the channel to a VM, and install or upgrade the agent in it."""
     from seamless.install import enrolment
 
     refuse_remote(context)

@@ -15,7 +15,7 @@ from seamless.cli import wake_all
 from seamless.cli.context import Json, Vm, client, complete_vm
 from seamless.cli.on_host import ConfigOption, host_config, is_remote, refuse_remote
 from seamless.cli.output import print_error, print_json, say, show_progress
-from seamless.cli.wording import duration, gateway_lines, size
+from seamless.cli.wording import caveat_lines, duration, gateway_lines, size
 from seamless.client import Refused, SeamlessError, Unreachable
 from seamless.protocol.api import STRATEGIES
 from seamless.protocol.text import printable
@@ -44,7 +44,7 @@ def park(
             memory = f"{size(status.saved_bytes)} saved, {size(status.resident_bytes)} resident"
             state = "squeezed" if status.is_squeezed else status.state
             say(f"{vm} is {state} ({duration(time.monotonic() - began)}): {memory}.")
-        for line in gateway_lines(status.gateways):
+        for line in (*gateway_lines(status.gateways), *caveat_lines(status)):
             say(line)
 
     _for_each(vms, park_one, as_json)

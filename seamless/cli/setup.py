@@ -13,14 +13,19 @@ from seamless.protocol.errors import Refused
 def setup(
     context: typer.Context,
     swap: Annotated[str | None, typer.Option(metavar="SIZE", help="Add a swap file of this size, such as 16G.")] = None,
+    docker: Annotated[
+        bool, typer.Option("--docker", help="Install a Docker that leaves the firewall alone, and the sink's image.")
+    ] = False,
     config: ConfigOption = None,
 ) -> None:
-    """Give the host swap, a Docker that leaves its firewall alone, and the sink's image. It can be repeated."""
+    """Give the host swap for parked VMs, or Docker for their copies. It can be repeated."""
     from seamless.config.quantities import parse_size
     from seamless.install import host_docker, swap_file
     from seamless.sink.image import provide_sink_image
 
     refuse_remote(context)
+    if swap is None and not docker:
+        raise typer.BadParameter("give --swap SIZE, --docker or both")
     try:
         swap_bytes = parse_size(swap) if swap is not None else None
     except ValueError as error:
@@ -30,6 +35,7 @@ def setup(
     settings = host_config(context, config).daemon
     if swap_bytes is not None:
         swap_file.provide(swap_bytes, note)
-    host_docker.provide(settings.docker_host, note)
-    provide_sink_image(settings.docker_host, settings.sink_image, None, note)
+    if docker:
+        host_docker.provide(settings.docker_host, note)
+        provide_sink_image(settings.docker_host, settings.sink_image, None, note)
     say("The host is set up. Next, run `seamless doctor`.")

@@ -10,7 +10,16 @@ import typer
 from seamless.cli.context import Json, OptionalVm, Vm, client
 from seamless.cli.fleet import show_fleet
 from seamless.cli.output import print_json, print_table, say
-from seamless.cli.wording import duration, gateway_lines, moment, size, total_saved, vm_table, wake_summary
+from seamless.cli.wording import (
+    caveat_lines,
+    duration,
+    gateway_lines,
+    moment,
+    size,
+    total_saved,
+    vm_table,
+    wake_summary,
+)
 from seamless.client import VmStatus
 
 
@@ -100,7 +109,7 @@ def _show_one(vm: VmStatus) -> None:
         say("Last park: " + ", ".join(f"{phase} {duration(seconds)}" for phase, seconds in vm.park_phases.items()))
     if vm.gateways:
         say("Gateways:")
-    for line in gateway_lines(vm.gateways):
+    for line in (*gateway_lines(vm.gateways), *caveat_lines(vm)):
         say(line)
 
 

@@ -65,3 +65,7 @@ def gateway_lines(gateways: Sequence[GatewayStatus]) -> list[str]:
     labels = [" ".join((gateway.name, *gateway.ports)) for gateway in gateways]
     width = min(max(map(len, labels), default=0), 40)
     return [f"  {label:{width}}  {each.mode:5}  {each.reason}" for label, each in zip(labels, gateways, strict=True)]
+
+
+def caveat_lines(status: VmStatus) -> list[str]:
+    return [] if status.is_squeezed else [f"Note: {caveat}." for caveat in status.caveats]

@@ -129,6 +129,8 @@ class VmSettings(kind.Table):
     "What the parked VM [answers](#values) to `ignore_sources`"
     max_park_seconds: OrOff[kind.Period] = None
     "Wake after this long"
+    max_clock_lag_seconds: OrOff[kind.Period] = 900.0
+    "How far parks may put back the [clock](without-the-agent.md#the-clock) of a guest with neither agent"
     awake_hours: kind.ManyHours = ()
     """Ranges such as `["Mon-Fri 08:00-18:00", "23:30-00:30"]`, in the host's time zone"""
     update_window: OrOff[kind.Hours] = NIGHT

@@ -10,6 +10,7 @@ from seamless.protocol.api import Finding
 from seamless.protocol.errors import SeamlessError
 
 _TIMEOUT_SECONDS = 10
+_WITHOUT = "so VMs park with guards only. With it, copies answer the keep-alives of guests that have the agent"
 
 
 def check_libvirt(uri: str) -> tuple[Finding, int]:
@@ -29,13 +30,11 @@ def check_docker(host: str, image: str) -> list[Finding]:
             try:
                 api.inspect_image(image)
             except docker.errors.NotFound:
-                return [
-                    running,
-                    Finding("sink image", "problem", f"Docker has no {image}", "run `seamless sink-image`"),
-                ]
+                missing = f"Docker has no {image}, {_WITHOUT}"
+                return [running, Finding("sink image", "warning", missing, "run `seamless sink-image`")]
     except (docker.errors.DockerException, OSError) as error:
-        fix = "run `seamless setup`, or correct docker_host under [daemon]"
-        return [Finding("Docker", "problem", f"{host} does not answer: {_first_cause(error)}", fix)]
+        fix = "run `seamless setup --docker`, or correct docker_host under [daemon]"
+        return [Finding("Docker", "warning", f"{host} does not answer ({_first_cause(error)}), {_WITHOUT}", fix)]
     return [running, Finding("sink image", "ok", image)]
 
 

@@ -1,14 +1,18 @@
 """libvirt for the commands that work without the daemon: `doctor`, `agent install` and the lab."""
 
 import contextlib
+import json
 from collections.abc import Iterator
+from typing import Any
 from xml.etree import ElementTree
 
 import libvirt
+import libvirt_qemu
 
 from seamless.hypervisor import channel
 from seamless.protocol.errors import Refused, SeamlessError
 
+_AGENT_SECONDS = 60
 _ADDRESS_SOURCES = (
     libvirt.VIR_DOMAIN_INTERFACE_ADDRESSES_SRC_LEASE,
     libvirt.VIR_DOMAIN_INTERFACE_ADDRESSES_SRC_ARP,
@@ -57,6 +61,14 @@ class Definition:
                         if entry["type"] == libvirt.VIR_IP_ADDR_TYPE_IPV4 and not entry["addr"].startswith("127."):
                             return str(entry["addr"])
         return None
+
+    def ask_qemu_agent(self, command: str, **arguments: object) -> Any:
+        """Raises `SeamlessError`. libvirt marks the domain as tainted by this, until it is next shut down."""
+        try:
+            request = json.dumps({"execute": command, "arguments": arguments})
+            return json.loads(libvirt_qemu.qemuAgentCommand(self._domain, request, _AGENT_SECONDS, 0))["return"]
+        except (libvirt.libvirtError, ValueError, KeyError) as error:
+            raise SeamlessError(str(error)) from None
 
     def add_channel(self) -> tuple[bool, str | None]:
         return channel.add_channel(self._domain)

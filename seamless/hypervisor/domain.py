@@ -11,7 +11,8 @@ import libvirt
 import libvirt_qemu
 
 from seamless.hypervisor.domain_xml import has_lock_manager, has_metadata, read_hardware
-from seamless.hypervisor.machine import Hardware, Listed
+from seamless.hypervisor.machine import Hardware, KnownLease, Listed
+from seamless.hypervisor.qemu_agent import LibvirtQemuAgent
 from seamless.linux import procfs
 from seamless.protocol.errors import SeamlessError, UnknownVm
 
@@ -25,7 +26,10 @@ _ACTIVE = {
     libvirt.VIR_DOMAIN_PAUSED: "paused",
     libvirt.VIR_DOMAIN_PMSUSPENDED: "paused",
 }
-_QEMU_EVENTS = {"POWERDOWN": "power button", "RESET": "reset", "MIGRATION": "migration"}
+_VIEWER_EVENTS = {"CONNECTED": "viewer came", "INITIALIZED": "viewer", "DISCONNECTED": "viewer left"}
+_QEMU_EVENTS = {"POWERDOWN": "power button", "RESET": "reset", "MIGRATION": "migration"} | {
+    f"{server}_{event}": happening for server in ("VNC", "SPICE") for event, happening in _VIEWER_EVENTS.items()
+}
 _EVENTS = (
     libvirt.VIR_DOMAIN_EVENT_ID_LIFECYCLE,
     libvirt.VIR_DOMAIN_EVENT_ID_DEVICE_ADDED,
@@ -50,7 +54,7 @@ class Libvirt:
     """Connects when first used, and again after libvirtd restarts."""
 
     def __init__(self, uri: str) -> None:
-        self._uri = uri
+        self.uri = uri
         self._lock = threading.Lock()
         self._connection: libvirt.virConnect | None = None
         self._on_change: Callable[[str, str], None] = lambda *_: None
@@ -69,7 +73,7 @@ class Libvirt:
         try:
             with self._lock:
                 if self._connection is None or not self._connection.isAlive():
-                    self._connection = libvirt.open(self._uri)
+                    self._connection = libvirt.open(self.uri)
                     self._connection.registerCloseCallback(lambda *_: self._on_change("", "state"), None)
                     for kind in _EVENTS:
                         self._connection.domainEventRegisterAny(None, kind, self._on_event, None)
@@ -80,7 +84,7 @@ class Libvirt:
                 connection = self._connection
             yield connection
         except libvirt.libvirtError as error:
-            raise SeamlessError(f"libvirt ({self._uri}) could not {doing}: {error}") from error
+            raise SeamlessError(f"libvirt ({self.uri}) could not {doing}: {error}") from error
 
     def _on_event(self, _connection: object, domain: libvirt.virDomain, event: int | str, *_: object) -> None:
         """`event` is a change of state, or the alias of a device."""
@@ -113,6 +117,7 @@ class Domain:
     def __init__(self, hypervisor: Libvirt, uuid: str, name: str) -> None:
         self._hypervisor = hypervisor
         self._uuid, self._name = uuid, name
+        self._agents_turn = threading.Lock()
         self._handle: tuple[libvirt.virConnect, libvirt.virDomain] | None = None
 
     @contextlib.contextmanager
@@ -159,6 +164,31 @@ class Domain:
             if domain.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE:
                 return "a libvirt job, such as a migration, snapshot or backup"
             return "a block job" if "<mirror " in domain.XMLDesc() else ""
+
+    def disk_bytes(self) -> int:
+        with self._domain("get the disks' statistics of") as domain:
+            _, read_bytes, _, written_bytes, _ = domain.blockStats("")
+            return int(read_bytes + written_bytes)
+
+    def leases(self) -> list[KnownLease]:
+        with contextlib.suppress(SeamlessError, ValueError), self._domain("get the leases of") as domain:
+            macs = {nic.mac for nic in self.hardware().nics}
+            networks = domain.connect().listAllNetworks(libvirt.VIR_CONNECT_LIST_NETWORKS_ACTIVE)
+            return [
+                KnownLease(
+                    each["mac"],
+                    each["ipaddr"],
+                    bytes.fromhex((each["clientid"] or "").replace(":", "")),
+                    each["hostname"] or "",
+                )
+                for network in networks
+                for each in network.DHCPLeases()
+                if each["mac"] in macs and each["type"] == libvirt.VIR_IP_ADDR_TYPE_IPV4
+            ]
+        return []
+
+    def qemu_agent(self) -> LibvirtQemuAgent:
+        return LibvirtQemuAgent(self._hypervisor.uri, self._uuid, self._agents_turn)
 
     def pause(self) -> None:
         with self._domain("pause") as domain:

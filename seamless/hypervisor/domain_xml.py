@@ -25,6 +25,12 @@ _UNSAVEABLE = {
     "devices/disk/target[@bus='nvme']": "it has an emulated NVMe disk",
     "launchSecurity": "its memory is encrypted",
 }
+_TSC_BEFORE_KVM_CLOCK = (
+    "cpu/feature[@name='invtsc'][@policy='require']",
+    "cpu[@migratable='off']",
+    "clock/timer[@name='kvmclock'][@present='no']",
+    "features/kvm/hidden[@state='on']",
+)
 _LEASES = (
     "libvirt gives up the leases on its disks while it is paused, so another host could start it; "
     "parking needs a host without `lock_manager` in qemu.conf"
@@ -67,15 +73,18 @@ def read_hardware(xml: str, pid: int, is_persistent: bool = True, holds_leases: 
         else:
             how = _UNDIVERTABLE.get(kind, f"an interface of type {kind!r}")
             network_obstacle = f"its NIC {mac} uses {how}, which cannot be diverted; connect it to a bridge"
-    channels = [
-        each for each in domain.iterfind("devices/channel") if _attribute(each, "target", "name") == CHANNEL_NAME
-    ]
+    channels = {_attribute(each, "target", "name"): each for each in domain.iterfind("devices/channel")}
+    connected = {name for name, each in channels.items() if _attribute(each, "target", "state") == "connected"}
+    terminals = (*domain.iterfind("devices/serial[@type='pty']"), *domain.iterfind("devices/console[@type='pty']"))
     return Hardware(
         uuid=domain.findtext("uuid", ""),
         pid=pid,
         memory_bytes=int(domain.findtext("memory", "0")) * 1024,
         nics=tuple(nics),
-        agent_channel=_attribute(channels[0], "source", "path") if channels else "",
+        agent_channel=_attribute(channels[CHANNEL_NAME], "source", "path") if CHANNEL_NAME in channels else "",
+        has_qemu_agent="org.qemu.guest_agent.0" in connected,
+        offers_tsc=any(domain.find(path) is not None for path in _TSC_BEFORE_KVM_CLOCK),
+        consoles=tuple(sorted({_attribute(each, "source", "path") for each in terminals} - {""})),
         has_balloon=_attribute(domain, "devices/memballoon", "model").startswith("virtio"),
         balloon_gives_way=_attribute(domain, "devices/memballoon", "autodeflate") == "on",
         network_obstacle=network_obstacle,

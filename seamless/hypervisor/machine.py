@@ -24,6 +24,9 @@ class Hardware:
     tsc_runs_on: bool = False  # through a pause
     pause_obstacle: str = ""  # why a pause would put it at risk
     save_obstacle: str = ""  # why it cannot be saved to disk
+    has_qemu_agent: bool = False  # qemu-guest-agent has its channel open.
+    offers_tsc: bool = False  # The guest has cause to prefer it to kvm-clock.
+    consoles: tuple[str, ...] = ()  # the terminals on the host that `virsh console` opens
 
     def is_alive(self) -> bool:
         """Whether this very QEMU still exists."""
@@ -38,6 +41,29 @@ class Listed:
     uuid: str
     name: str
     state: str  # as `Machine.state` gives it
+
+
+@dataclass(frozen=True)
+class KnownLease:
+    mac: str
+    address: str
+    client_id: bytes
+    hostname: str
+
+
+class QemuAgent(Protocol):
+    """Methods raise `SeamlessError`, and none waits without a bound. What they return comes from the guest."""
+
+    def addresses(self) -> list[tuple[str, str]]:
+        """Each after its interface's MAC address."""
+
+    def users(self) -> list[str]:
+        """Who is logged in."""
+
+    def lag_seconds(self) -> float:
+        """How far the wall clock is behind the host's, at the least."""
+
+    def set_clock(self) -> None: ...
 
 
 class Machine(Protocol):
@@ -55,6 +81,14 @@ class Machine(Protocol):
 
     def busy_with(self) -> str:
         """A job, such as a migration or a backup, that a park would disturb."""
+
+    def disk_bytes(self) -> int:
+        """Read and written since its QEMU started."""
+
+    def leases(self) -> list[KnownLease]:
+        """Of IPv4 addresses, from the hypervisor's own DHCP servers. Never raises."""
+
+    def qemu_agent(self) -> QemuAgent: ...
 
     def pause(self) -> None: ...
 
@@ -98,5 +132,6 @@ class Hypervisor(Protocol):
     def watch(self, on_change: Callable[[str, str], None]) -> None:
         """Call back with a VM's UUID, and "start", "power button", "reset", "migration" or, for the rest, "state".
 
+        "viewer came" and "viewer left" frame a connection to its graphical console, and "viewer" is its admission.
         The UUID is empty when changes may have gone unreported.
         """

@@ -1,16 +1,15 @@
 """`seamless agent install` and `uninstall`, step by step. Both can be repeated."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-
-import paramiko
 
 from seamless import ssh
 from seamless.hypervisor.direct import Definition, definition
 from seamless.install.agent_bundle import build_agent, install_script, uninstall_script
 from seamless.install.guest_setup import PROBE_SCRIPT
-from seamless.install.guest_shell import ScriptFailed, default_target, run_as_root
+from seamless.install.guest_shell import ScriptFailed, default_target, run_as_root, run_through_qemu_agent
 from seamless.protocol.errors import Refused, SeamlessError
 
 
@@ -28,7 +27,7 @@ def install(uri: str, vm: str, target: str | None, say: Callable[[str], None]) -
         if not domain.is_active:
             domain.add_channel()
             raise SeamlessError(f"{vm} has the channel now, but is shut off; run `virsh start {vm}`, then this again")
-        with _guest(domain, target, say) as (session, facts):
+        with _guest(domain, target, say) as (run, facts):
             if "has-python" not in facts:
                 raise Refused(f"{vm} has no /usr/bin/python3 of version 3.9 or later; install its python3 package")
             if "has-systemd" not in facts:
@@ -44,7 +43,7 @@ def install(uri: str, vm: str, target: str | None, say: Callable[[str], None]) -
                 )
             say("Installing the agent")
             try:
-                changed |= "unchanged" not in run_as_root(session, install_script(), build_agent()).splitlines()
+                changed |= "unchanged" not in run(install_script(), build_agent()).splitlines()
             except ScriptFailed as error:
                 raise SeamlessError(
                     f"the agent was not installed in {vm}: {error}; see `journalctl -u seamless-agent` there"
@@ -57,10 +56,10 @@ def uninstall(uri: str, vm: str, target: str | None, say: Callable[[str], None])
     with definition(uri, vm) as domain:
         if not domain.is_active:
             raise Refused(f"{vm} is not running; run `virsh start {vm}`, then this again")
-        with _guest(domain, target, say) as (session, _facts):
+        with _guest(domain, target, say) as (run, _facts):
             say("Removing the agent")
             try:
-                run_as_root(session, uninstall_script())
+                run(uninstall_script())
             except ScriptFailed as error:
                 raise SeamlessError(f"the agent was not removed from {vm}: {error}; run this again") from None
         _, obstacle = domain.remove_channel()
@@ -70,11 +69,15 @@ def uninstall(uri: str, vm: str, target: str | None, say: Callable[[str], None])
 @contextlib.contextmanager
 def _guest(
     domain: Definition, target: str | None, say: Callable[[str], None]
-) -> Iterator[tuple[paramiko.SSHClient, set[str]]]:
-    """A session in this very VM, and the words that the probe printed there."""
+) -> Iterator[tuple[Callable[..., str], set[str]]]:
+    """What runs a script as root in this very VM, and the words that the probe printed there."""
     vm = domain.name
     if domain.is_paused:
         raise Refused(f"{vm} is paused; if it is parked, start the daemon, and otherwise run `virsh resume {vm}`")
+    if not target and (facts := _probe_through_qemu_agent(domain)):
+        say("Going in through qemu-guest-agent")
+        yield functools.partial(run_through_qemu_agent, domain), facts
+        return
     target = target or default_target(domain)
     say(f"Logging in to {target}")
     with contextlib.closing(ssh.connect(target)) as session:
@@ -87,4 +90,12 @@ def _guest(
             ) from None
         if facts.isdisjoint(domain.identities()):
             raise Refused(f"{target} is not {vm}: it has neither its UUID nor its MAC address; correct it with --ssh")
-        yield session, facts
+        yield functools.partial(run_as_root, session), facts
+
+
+def _probe_through_qemu_agent(domain: Definition) -> set[str]:
+    """Empty if there is none, or if it may not run commands, as on RHEL, or is confined so that it sees no systemd."""
+    with contextlib.suppress(ScriptFailed):
+        facts = set(run_through_qemu_agent(domain, PROBE_SCRIPT, timeout_seconds=60).lower().split())
+        return facts if "has-systemd" in facts else set()
+    return set()

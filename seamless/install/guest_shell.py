@@ -1,5 +1,6 @@
-"""Finding a guest's SSH address, and running scripts there as root."""
+"""Running scripts in a guest as root, over SSH or through qemu-guest-agent, and finding its SSH address."""
 
+import base64
 import contextlib
 import re
 import shlex
@@ -48,6 +49,27 @@ def run_as_root(session: paramiko.SSHClient, script: str, stdin: bytes = b"", ti
         raise ScriptFailed(f"it did not finish within {timeout_seconds:g} s") from None
     except (paramiko.SSHException, OSError, EOFError) as error:
         raise ScriptFailed(f"the SSH connection broke ({printable(str(error)) or 'closed'})") from None
+    return _result(output, status)
+
+
+def run_through_qemu_agent(vm: Definition, script: str, stdin: bytes = b"", timeout_seconds: float = 600) -> str:
+    """Likewise."""
+    command = {"path": "/bin/sh", "arg": ["-c", f"exec 2>&1\n{_PATH}{script}"], "capture-output": True}
+    deadline = time.monotonic() + timeout_seconds
+    try:
+        given = {"input-data": base64.b64encode(stdin).decode()} if stdin else {}
+        pid = vm.ask_qemu_agent("guest-exec", **command, **given)["pid"]
+        while not (outcome := vm.ask_qemu_agent("guest-exec-status", pid=pid))["exited"]:
+            if time.monotonic() > deadline:
+                raise SeamlessError(f"it did not finish within {timeout_seconds:g} s")
+            time.sleep(0.2)
+        output, status = base64.b64decode(outcome.get("out-data", "")), int(outcome.get("exitcode", 1))
+    except (SeamlessError, KeyError, TypeError, ValueError) as error:
+        raise ScriptFailed(printable(str(error))[:400]) from None
+    return _result(output[-_KEPT_BYTES:], status)
+
+
+def _result(output: bytes, status: int) -> str:
     text = output.decode(errors="replace")
     if status:
         raise ScriptFailed(printable(" ".join(text.strip().splitlines()[-3:])[-400:]) or f"exit status {status}")

@@ -37,7 +37,10 @@ class Call(enum.IntEnum):
     PRCTL = 157
     MOUNT = 165
     EPOLL_CTL = 233
+    INOTIFY_ADD_WATCH = 254
+    INOTIFY_RM_WATCH = 255
     UNSHARE = 272
+    INOTIFY_INIT1 = 294
     SETNS = 308
     PROCESS_VM_READV = 310
     SECCOMP = 317

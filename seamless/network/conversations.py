@@ -27,8 +27,7 @@ class QuietConnection:
 
 class Conversations:
     def __init__(self) -> None:
-        # The last segment that left on each flow; None for UDP, and for the address of a pinger that was answered.
-        self.sent: dict[Flow | str, Packet | None] = {}
+        self.sent: dict[Flow, Packet | None] = {}  # the last segment that left on each flow; None for UDP
         self._heard: dict[Flow, Packet] = {}
         self._probed: dict[int, list[Held]] = {}  # by their period
         self._due_at: dict[int, float] = {}
@@ -36,7 +35,7 @@ class Conversations:
         self.moved: set[Flow] = set()  # in the sink
 
     def note_sent(self, packet: Packet) -> None:
-        key = packet.destination if packet.kind is Kind.ICMP else packet.outbound_flow()
+        key = packet.outbound_flow()
         if len(self.sent) < _MOST_FLOWS or key in self.sent:
             headers = replace(packet, frame=packet.frame[:_HEADER_BYTES], payload=b"") if packet.length else packet
             self.sent[key] = headers if packet.flags & ACK else None

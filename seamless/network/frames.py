@@ -14,6 +14,7 @@ _ECHO_REQUESTS = {(socket.IPPROTO_ICMP, 8), (socket.IPPROTO_ICMPV6, 128)}
 _NEIGHBOUR_DISCOVERY = (135, 136)
 _TCP_HEADER = struct.Struct("!HHIIBBHHH")
 _TIMESTAMP_OPTION = 8
+_CHECKSUM_AT = {socket.IPPROTO_TCP: 16, socket.IPPROTO_UDP: 6}
 # Initiation, response and cookie, by their first four bytes and their length.
 _WIREGUARD_HANDSHAKES = {(b"\1\0\0\0", 148), (b"\2\0\0\0", 92), (b"\3\0\0\0", 64)}
 
@@ -54,10 +55,15 @@ class Packet:
     ack: int = 0
     window: int = 0
     timestamp: int | None = None
+    message: bytes = b""  # of ARP or ICMP
 
     @property
     def multicast(self) -> bool:
         return bool(self.frame and self.frame[0] & 1)
+
+    @property
+    def tags(self) -> bytes:
+        return self.frame[12 : _ethertype_at(self.frame)] if self.tagged else b""
 
     @property
     def opens(self) -> bool:
@@ -84,13 +90,19 @@ def parse(frame: bytes) -> Packet:
         return Packet(frame, Kind.OTHER)
 
 
-def _parse(frame: bytes) -> Packet:
+def _ethertype_at(frame: bytes) -> int:
     at = 12
-    while (ethertype := struct.unpack_from("!H", frame, at)[0]) in _VLAN_TAGS:
-        at += 4
-    tagged, ip = at > 12, frame[at + 2 :]
+    while struct.unpack_from("!H", frame, at)[0] in _VLAN_TAGS:
+        if (at := at + 4) > 20:
+            raise ValueError("more than two tags")
+    return at
+
+
+def _parse(frame: bytes) -> Packet:
+    at = _ethertype_at(frame)
+    ethertype, tagged, ip = int.from_bytes(frame[at : at + 2]), at > 12, frame[at + 2 :]
     if ethertype == _ARP:
-        return Packet(frame, Kind.NEIGHBOUR, tagged, _text(ip[14:18], 4), _text(ip[24:28], 4))
+        return Packet(frame, Kind.NEIGHBOUR, tagged, _text(ip[14:18], 4), _text(ip[24:28], 4), message=ip[:28])
     if ethertype == _IPV4:
         total, fragment, protocol = struct.unpack_from("!2xH2xHxB", ip)
         source, destination, start = _text(ip[12:16], 4), _text(ip[16:20], 4), (ip[0] & 15) * 4
@@ -114,10 +126,10 @@ def _parse(frame: bytes) -> Packet:
         source_port, port = struct.unpack_from("!HH4x", body)
         return Packet(frame, Kind.UDP, tagged, source, destination, source_port, port, length - 8, body[8:])
     if protocol == socket.IPPROTO_ICMPV6 and body[0] in _NEIGHBOUR_DISCOVERY:
-        return Packet(frame, Kind.NEIGHBOUR, tagged, source, _text(body[8:24], 6))
+        return Packet(frame, Kind.NEIGHBOUR, tagged, source, _text(body[8:24], 6), message=body)
     if protocol in (socket.IPPROTO_ICMP, socket.IPPROTO_ICMPV6):
         kind = Kind.PING if (protocol, body[0]) in _ECHO_REQUESTS else Kind.ICMP
-        return Packet(frame, kind, tagged, source, destination)
+        return Packet(frame, kind, tagged, source, destination, message=body)
     return Packet(frame, Kind.OTHER_IP, tagged, source, destination)
 
 
@@ -157,30 +169,33 @@ def tcp_reply(
     header = _TCP_HEADER.pack(
         to.destination_port, to.source_port, seq % 2**32, ack % 2**32, offset, flags, window, 0, 0
     )
-    return to.frame[6:12] + to.frame[:6] + _tcp_packet(to.destination, to.source, header + options + payload)
+    packet = ip_packet(socket.IPPROTO_TCP, to.destination, to.source, header + options + payload)
+    return to.frame[6:12] + to.frame[:6] + packet
 
 
-def _tcp_packet(source: str, destination: str, segment: bytes) -> bytes:
-    family = socket.AF_INET6 if ":" in source else socket.AF_INET
-    addresses = socket.inet_pton(family, source) + socket.inet_pton(family, destination)
-    pseudo_header = addresses + struct.pack("!HH", socket.IPPROTO_TCP, len(segment))
-    segment = segment[:16] + _checksum(pseudo_header + segment) + segment[18:]
-    if family == socket.AF_INET6:
-        return struct.pack("!HIHBB", _IPV6, 6 << 28, len(segment), socket.IPPROTO_TCP, 64) + addresses + segment
-    start = struct.pack("!BBHHHBB", 0x45, 0, 20 + len(segment), 0, 0x4000, 64, socket.IPPROTO_TCP)
-    return _IPV4.to_bytes(2) + start + _checksum(start + addresses) + addresses + segment
+def packed(address: str) -> bytes:
+    return socket.inet_pton(socket.AF_INET6 if ":" in address else socket.AF_INET, address)
+
+
+def ip_packet(
+    protocol: int, source: str, destination: str, body: bytes, hops: int = 64, alerts_routers: bool = False
+) -> bytes:
+    """With its EtherType before it, and the body's checksum filled in."""
+    addresses, at = packed(source) + packed(destination), _CHECKSUM_AT.get(protocol, 2)
+    pseudo_header = b"" if protocol == socket.IPPROTO_ICMP else addresses + struct.pack("!HH", protocol, len(body))
+    body = body[:at] + _checksum(pseudo_header + body) + body[at + 2 :]
+    if alerts_routers:
+        protocol, body = socket.IPPROTO_HOPOPTS, bytes([protocol, 0, 5, 2, 0, 0, 1, 0]) + body
+    if ":" in source:
+        return struct.pack("!HIHBB", _IPV6, 6 << 28, len(body), protocol, hops) + addresses + body
+    start = struct.pack("!BBHHHBB", 0x45, 0, 20 + len(body), 0, 0x4000, hops, protocol)
+    return _IPV4.to_bytes(2) + start + _checksum(start + addresses) + addresses + body
 
 
 def _checksum(data: bytes) -> bytes:
     # 65536 is 1 modulo 65535, so the whole number's remainder is the ones' complement sum of its words.
     total = int.from_bytes(data + b"\0" * (len(data) % 2)) % 0xFFFF
-    return ((0xFFFF - total) % 0xFFFF).to_bytes(2)
-
-
-def arp_probe(mac: bytes, asker: bytes, address: str) -> bytes:
-    """Asks who has an IPv4 address, in the form that leaves no entry in the answerer's cache."""
-    request = struct.pack("!HHHBBH", _ARP, 1, _IPV4, 6, 4, 1) + asker + bytes(10) + socket.inet_aton(address)
-    return (mac + asker + request).ljust(60, b"\0")
+    return ((0xFFFF - total) % 0xFFFF if any(data) else 0xFFFF).to_bytes(2)
 
 
 def announcement(mac: str) -> bytes:

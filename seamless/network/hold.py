@@ -67,6 +67,9 @@ class Hold:
             if held.packet.inbound_flow() != flow:
                 self.add(None, held)
 
+    def peek(self, key: str | None) -> list[Held]:
+        return self._waiting.get(key, [])
+
     def has(self, key: str | None) -> bool:
         return key in self._waiting
 

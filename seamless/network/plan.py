@@ -6,7 +6,7 @@ import ipaddress
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from seamless.network.frames import Flow, Kind, Packet, is_wireguard_handshake, is_wireguard_keepalive
+from seamless.network.frames import ACK, RST, Flow, Kind, Packet, is_wireguard_handshake, is_wireguard_keepalive
 from seamless.protocol.inventory import Firewall, Socket
 
 _WILDCARDS = ("0.0.0.0", "::")
@@ -20,13 +20,15 @@ class Plan:
     sockets: tuple[Socket, ...]
     firewall: Firewall
     background: tuple[Socket, ...] = ()  # connections that ignored processes opened
+    is_blind: bool = False  # Nothing inside the guest has told us any of this.
 
 
 NO_PLAN = Plan((), (), (), Firewall())
 
 
 class Verdict(enum.Enum):
-    SINK = "the sink's kernel answers"
+    SINK = "the sink's kernel answers, or without a sink the gate"
+    ASK = "only the VM's kernel knows whether it answers"
     WAKE = "only the VM can answer"
     UPKEEP = "only the VM can answer, but nobody is using it"
     DROP = "nobody would answer"
@@ -51,7 +53,7 @@ def _is_in(address: str, networks: Networks) -> bool:
 class Rules:
     def __init__(self, plan: Plan, ignored: Networks, only: Networks = ()) -> None:
         """If there are `only` networks, no other may wake the VM with something new."""
-        self._only = only
+        self._only, self.is_blind = only, plan.is_blind
         self._sink_addresses = frozenset(plan.sink_addresses)
         self._guest_addresses = frozenset(plan.guest_addresses)
         self._sockets: dict[Flow, set[int]] = {}  # with the processes that hold them
@@ -69,7 +71,10 @@ class Rules:
     def ignores(self, address: str) -> bool:
         return _is_in(address, self._ignored)
 
-    def shuts_out(self, packet: Packet, answered: Collection[Flow | str]) -> bool:
+    def excludes(self, address: str) -> bool:
+        return bool(self._only and address) and not _is_in(address, self._only)
+
+    def shuts_out(self, packet: Packet, answered: Collection[Flow]) -> bool:
         """A conversation that the VM is in may always go on."""
         if not self._only or packet.kind is Kind.NEIGHBOUR or _is_in(packet.source, self._only):
             return False
@@ -88,28 +93,30 @@ class Rules:
     def socket_for(self, flow: Flow) -> Flow | None:
         return next((key for key in lookups(flow) if key in self._sockets), None)
 
-    def judge(self, packet: Packet, answered: Collection[Flow | str]) -> Verdict:
-        """For a packet that no copy takes. `answered` has the flows, and the pingers, that the VM has sent to."""
+    def judge(self, packet: Packet, answered: Collection[Flow]) -> Verdict:
+        """For a packet that no copy takes. `answered` has the flows that the VM has sent on."""
         if packet.kind is Kind.NEIGHBOUR:
+            if self.is_blind:
+                return Verdict.SINK
             if packet.destination in self._guest_addresses and packet.destination not in self._sink_addresses:
                 return Verdict.WAKE
             return Verdict.DROP if packet.tagged else Verdict.SINK
         if packet.multicast or packet.kind is Kind.OTHER:
             # Switches that snoop ask who listens to which group, and NDP depends on the answer.
             return Verdict.SINK if packet.kind is Kind.ICMP and not packet.tagged else Verdict.DROP
-        verdict = self._judge_unicast(packet, answered)
-        if verdict is not Verdict.WAKE:
+        verdict = _judge_blindly(packet, answered) if self.is_blind else self._judge_unicast(packet, answered)
+        if verdict not in (Verdict.WAKE, Verdict.ASK) or (verdict is Verdict.ASK and packet.kind is Kind.PING):
             return verdict
         if self.is_background(packet.inbound_flow()) or is_wireguard_keepalive(packet):
             return Verdict.DROP
         return Verdict.UPKEEP if is_wireguard_handshake(packet) else verdict
 
-    def _judge_unicast(self, packet: Packet, answered: Collection[Flow | str]) -> Verdict:
+    def _judge_unicast(self, packet: Packet, answered: Collection[Flow]) -> Verdict:
         firewall = self._firewall
         if packet.tagged or packet.destination not in self._sink_addresses:
             return Verdict.WAKE if firewall.forwards or packet.destination in self._guest_addresses else Verdict.DROP
         if packet.kind is Kind.PING:
-            return Verdict.WAKE if firewall.filters and packet.source not in answered else Verdict.SINK
+            return Verdict.ASK if firewall.filters else Verdict.SINK
         if packet.kind is Kind.ICMP:
             return Verdict.SINK
         if packet.kind is Kind.OTHER_IP:
@@ -123,3 +130,14 @@ class Rules:
         # The sink refuses closed ports, but must never reset what might be a connection.
         refusable = packet.opens or packet.kind is Kind.UDP
         return Verdict.SINK if refusable and not firewall.filters else Verdict.DROP
+
+
+def _judge_blindly(packet: Packet, answered: Collection[Flow]) -> Verdict:
+    if packet.kind is Kind.ICMP:
+        return Verdict.DROP
+    is_new = packet.inbound_flow() not in answered
+    if packet.kind is Kind.TCP:
+        is_probe = packet.flags == ACK and packet.length <= 1  # Data would have PSH.
+        is_for_kernel = is_probe or (packet.opens and not packet.length) or (is_new and packet.flags & RST)
+        return Verdict.ASK if is_for_kernel else Verdict.WAKE
+    return Verdict.ASK if packet.kind is Kind.PING or (packet.kind is Kind.UDP and is_new) else Verdict.WAKE

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 
 from seamless.network.frames import Packet, parse
-from seamless.network.watch_filter import INSTRUCTION, noise_filter
+from seamless.network.watch_filter import DHCP_BYTES, INSTRUCTION, noise_filter
 
 _BUFFER_BYTES = 128 << 10  # once it is full, the kernel only counts
 _MAX_FRAMES = 512  # more than the buffer holds, so that a drain ends even while frames keep coming
@@ -79,7 +79,7 @@ def _read(watch: socket.socket) -> Capture:
     sightings: list[Sighting] = []
     while len(sightings) < _MAX_FRAMES:
         try:
-            frame, ancillary, _, address = watch.recvmsg(256, socket.CMSG_SPACE(_TIMESPEC.size))
+            frame, ancillary, _, address = watch.recvmsg(DHCP_BYTES, socket.CMSG_SPACE(_TIMESPEC.size))
         except BlockingIOError:
             break
         seconds, nanoseconds = _TIMESPEC.unpack(ancillary[0][2])

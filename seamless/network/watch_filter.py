@@ -10,6 +10,7 @@ from seamless.network.frames import ACK, RST, SYN
 
 INSTRUCTION = struct.Struct("HBBI")  # struct sock_filter
 _SNAP_BYTES = 160  # the longest headers, and the first bytes of a payload
+DHCP_BYTES = 600
 _MAX_NETWORKS = 64  # the kernel bounds a program's size; the reader of the watch ignores any further ones
 
 _LOAD_WORD, _LOAD_HALF, _LOAD_BYTE, _LOAD_WORD_AT_X, _LOAD_BYTE_AT_X = 0x20, 0x28, 0x30, 0x40, 0x50
@@ -30,7 +31,10 @@ _DROP, _KEEP = _Op(_RETURN, 0), _Op(_RETURN, _SNAP_BYTES)
 
 
 def noise_filter(ignored: Sequence[IPv4Network | IPv6Network]) -> bytes:
-    """Drops what can never be use: multicast, all but IP, ICMP, ignored peers, and a scan's SYNs and refusals."""
+    """Drops what can never be use: multicast, all but IP, ICMP, ignored peers, and a scan's SYNs and refusals.
+
+    DHCP's requests are kept whole, as they tell how a lease can be renewed.
+    """
     ignored = ignored[:_MAX_NETWORKS]
     ipv4 = [
         *_drop_peers([each for each in ignored if each.version == 4], source_at=_IP + 12, destination_at=_IP + 16),
@@ -42,7 +46,10 @@ def noise_filter(ignored: Sequence[IPv4Network | IPv6Network]) -> bytes:
         _Op(_SET_X, 40),
         *_judge_transport(protocol_at=_IP + 6, icmp=socket.IPPROTO_ICMPV6),
     ]
+    dhcp = (_Op(_LOAD_WORD, _IP + 20), *_when(_IF_EQUAL, 68 << 16 | 67, _Op(_RETURN, DHCP_BYTES)))
     program = [
+        _Op(_LOAD_HALF, 12),
+        *_when(_IF_EQUAL, 0x0800, _Op(_LOAD_BYTE, _IP + 9), *_when(_IF_EQUAL, socket.IPPROTO_UDP, *dhcp)),
         _Op(_LOAD_BYTE, 0),
         *_when(_IF_ANY_BIT, 1, _DROP),
         _Op(_LOAD_HALF, 12),

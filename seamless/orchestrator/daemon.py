@@ -11,6 +11,7 @@ from seamless.config.file import load_config
 from seamless.config.settings import RELOADABLE, FleetSettings
 from seamless.hypervisor.machine import Hypervisor
 from seamless.linux import own_memory, procfs
+from seamless.linux.file_watch import FileWatch
 from seamless.linux.waiting import wait_until
 from seamless.orchestrator.api.metrics import Metrics
 from seamless.orchestrator.api.operations import Operations
@@ -79,10 +80,11 @@ class Daemon:
             on_parked=lambda *park: self.metrics.observe_park(*park),
             on_woke=self._on_woke,
             on_failure=lambda *failure: self.metrics.observe_failure(*failure),
+            files=FileWatch(),
         )
         self.registry: Registry = Registry(hypervisor, self.host)
         policies = Policies(lambda: self.config, journal)
-        watched: WatchedVms = WatchedVms(self.registry, policies, events)
+        watched: WatchedVms = WatchedVms(self.registry, policies, events, journal)
         self.parker: AutoParker = AutoParker(watched, lambda: self.config.daemon.sample_interval_seconds, workers)
         reports = Reports(journal, policies, sites, sink_host.shared_bytes, self.parker.reason, self.parker.advice)
         self.operations = Operations(self.registry, policies, reports, admission, events, self.reload)
@@ -96,6 +98,7 @@ class Daemon:
     def start(self) -> None:
         """All the work that no request prompts."""
         self.parker.start()
+        self.workers.start("consoles", self.host.files.deliver)
         self.workers.start("doubts", self._log_doubts)
         self.workers.every("look at parked VMs", 3, lambda: list(map(parked_monitor.look_at, self._cycles())))
         self.workers.every("look at the hypervisor", 30, self.registry.look_again)

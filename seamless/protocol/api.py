@@ -47,6 +47,8 @@ class VmStatus:
     shortfall_bytes: int = 0  # what the host would lack if all its VMs woke; only in the operator's list of all VMs
     sink_server: Optional[str] = None  # where its sink runs, if not on its host; only for the operator
     problem: str = ""  # what keeps its wake from ending, and what the daemon still tries or you can do
+    guest: str = ""  # what ran in it at its last park: "agent", "qemu-guest-agent" or "none"
+    caveats: tuple[str, ...] = ()  # what a park cannot do for such a guest, and what covers that
 
     @property
     def is_squeezed(self) -> bool:

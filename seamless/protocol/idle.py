@@ -87,6 +87,7 @@ class Usage:
     terminal: str = ""  # the one of `login_idle_seconds`, such as "pts/3"
     has_status_bar: bool = False  # tmux or the like is attached, and may redraw its terminal by itself
     session_seconds: Optional[float] = None  # since a login began or ended; None without logind
+    is_from_outside: bool = False  # The guest has no agent, so waiting requests must be told from its frames.
 
 
 @dataclass(frozen=True)

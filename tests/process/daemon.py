@@ -82,6 +82,12 @@ class Namespace:
     def busy_with(self):
         return ""
 
+    def disk_bytes(self):
+        return 0
+
+    def leases(self):
+        return []
+
     def pause(self):
         self._freeze(True)
 

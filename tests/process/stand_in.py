@@ -59,7 +59,13 @@ class StandIn(DrivenVm):
     def add_nic(self, station, device):
         self._ports.append(network.plug_in(station, self.namespace, self._bridge_kind, device, self._bridge))
         self._nics.append(Nic(station.mac, self._ports[-1], self._bridge, self._bridge_kind == "ovs"))
-        channel = str(self.folder / "shared/channel.sock")
+        self._describe(str(self.folder / "shared/channel.sock"))
+
+    def lose_channel(self):
+        """Its agent runs on, but the daemon knows of none."""
+        self._describe("")
+
+    def _describe(self, channel):
         hardware = Hardware(self._uuid, self.pid, 1 << 30, tuple(self._nics), channel, has_balloon=False)
         facts = {"freezer": str(self.freezer), "hardware": codec.to_plain(hardware)}
         (self.folder / "facts.new").write_text(json.dumps(facts))

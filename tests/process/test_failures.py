@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from seamless.client import Refused, RolledBack, SeamlessError, UnknownVm
+from seamless.client import RolledBack, SeamlessError, UnknownVm
 from seamless.lab import layout
 from seamless.linux.programs import run
 from seamless.protocol.api import STRATEGIES
@@ -131,7 +131,10 @@ def test_when_dockerd_dies_the_vm_wakes_with_its_connections(vm):
         os.kill(layout.service_pid("dockerd"), signal.SIGKILL)
         assert vm.woke() == "dockerd ended"
         assert ask(link, "get colour") == "grey"
-    eventually(lambda: vm.api.examine(vm.name)[0].level == "ok", 60)
+        assert vm.park().sink_bytes == 0
+        assert "there can be no sink: Docker at" in vm.gateway("python3").reason
+        assert ask(link, "get colour") == "grey"
+    eventually(lambda: vm.api.park(vm.name, dry_run=True).gateways[0].mode == "copy", 60)
 
 
 def test_an_agent_that_was_killed_while_its_gateways_were_frozen_grafts_them(vm):
@@ -146,12 +149,12 @@ def test_an_agent_that_was_killed_while_its_gateways_were_frozen_grafts_them(vm)
     assert ask(link, "get colour") == "pink"
 
 
-def test_a_hung_agent_is_refused_before_anything_changes(vm):
+def test_a_guest_whose_agent_hangs_is_parked_without_it(vm):
     vm.run("kill -STOP $(cat /run/agent.pid)")
-    with pytest.raises(Refused, match="its agent does not answer; run `systemctl start seamless-agent`"):
-        vm.park()
+    assert vm.park().guest == "none"
+    vm.wake()
     vm.run("kill -CONT $(cat /run/agent.pid)")
-    vm.park()
+    assert vm.park().guest == "agent"
 
 
 def test_an_unknown_vm_is_named_and_repeats_are_harmless(vm):

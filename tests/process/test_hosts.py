@@ -10,6 +10,7 @@ from seamless.lab import images, layout, network
 from seamless.linux.programs import run
 from seamless.sink.image import import_sink_image
 from tests.driving import ask, eventually, on_client
+from tests.nftables import dropping
 
 FIREWALL = """
 flush ruleset
@@ -88,8 +89,10 @@ def test_a_restart_of_open_vswitch_leaves_a_parked_vm_reachable(vm):
     vm.start_gateway("store.py", "epoll")
     link = vm.connect(7000)
     vm.park()
-    os.kill(layout.service_pid("ovs-vswitchd"), signal.SIGKILL)
-    assert ask(link, "set colour brown") == "stored"
+    # Until the flows are back, frames reach the VM's own port. A stand-in's kernel would answer, unlike a paused VM.
+    with dropping(vm.namespace, "tcp dport 7000"):
+        os.kill(layout.service_pid("ovs-vswitchd"), signal.SIGKILL)
+        assert ask(link, "set colour brown") == "stored"
     eventually(lambda: "0x5ea31e55" in on_host(f"ovs-ofctl dump-flows {layout.BRIDGE} || true"))
     vm.stays_parked()
     assert ask(vm.connect(7000), "get colour") == "brown"

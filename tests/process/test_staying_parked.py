@@ -42,6 +42,7 @@ def test_a_caller_gets_its_banner_and_the_vm_parks_again_in_the_same_sink(vm, se
     vm.start_gateway("waits.py", "banner")
     login = vm.login()
     vm.park()
+    vm.stays_parked(2)  # A terminal's stamp is too coarse to tell what came just before the wake from what followed.
     with vm.connect({"ssh": 22, "smtp": 7000}[server]) as caller:
         assert read_until(caller).startswith((b"SSH-2.0", b"220 "))
     parks_again(vm)

@@ -35,19 +35,23 @@ def test_the_host_is_as_users_have_it(stock):
 
 
 def test_the_quick_start_parks_a_vm_and_leaves_the_firewall_alone(operator):
-    commands = re.search(r"```sh\n(.*?)\n```", (ROOT / "docs/quick-start.md").read_text(), re.DOTALL)[1].splitlines()
-    assert len(commands) <= 5
+    blocks = re.findall(r"```sh\n(.*?)\n```", (ROOT / "docs/quick-start.md").read_text(), re.DOTALL)
+    first, with_agent = blocks[0].splitlines(), next(each for each in blocks if "agent" in each).splitlines()
+    assert len(first) <= 5
     firewall = operator.run(FIREWALL)
     operator.send(package("seamless"))
-    for command in commands:
-        print(f"# {command}", operator.run(f"yes | {command} 2>&1")[-3000:], sep="\n")
-        assert operator.run("systemctl is-active seamless seamless-wake").split() == ["active"] * 2
-    operator.note_parked(operator.status())
-    assert operator.run(FIREWALL) == firewall
-    assert "nginx" in operator.run(f"curl -sSm 300 http://{GUEST_ADDRESS}/")
-    assert operator.status()["last_wake"]["kind"] == "traffic"
-    operator.run("seamless policy web1 --set update_window=off")  # At night it would wake a later test's park.
-    operator.settle()
+    for commands, guest in ((first, "none"), ([*with_agent, first[-1]], "agent")):
+        for command in commands:
+            print(f"# {command}", operator.run(f"yes | {command} 2>&1")[-3000:], sep="\n")
+            assert operator.run("systemctl is-active seamless seamless-wake").split() == ["active"] * 2
+        operator.note_parked(status := operator.status())
+        assert (status["guest"], operator.run(FIREWALL)) == (guest, firewall)
+        assert " 0% packet loss" in operator.run(f"ping -c3 -W20 {GUEST_ADDRESS}")
+        operator.stays_parked(5)
+        assert "nginx" in operator.run(f"curl -sSm 300 http://{GUEST_ADDRESS}/")
+        assert operator.status()["last_wake"]["kind"] == "traffic"
+        operator.run("seamless policy web1 --set update_window=off")  # At night it would wake a later test's park.
+        operator.settle()
     assert operator.in_guest("env -i PATH=/usr/bin:/bin seamless-agent --version").startswith("seamless-agent ")
 
 

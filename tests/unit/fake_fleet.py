@@ -280,7 +280,7 @@ def fleet_world(monkeypatch, etcd_toml=None, ssh=False):
         monkeypatch.setattr(lifecycle, "check", _check)
         monkeypatch.setitem(STRATEGIES, "swap", Strategy((Pause,)))
         monkeypatch.setitem(STRATEGIES, "disk", Strategy((Pause, Save), ends_qemu=True))
-        monkeypatch.setattr(Vm, "guest", lambda _, hardware: PlainGuest(hardware))
+        monkeypatch.setattr(Vm, "guest", lambda _, hardware, *__: PlainGuest(hardware))
         monkeypatch.setattr(Hardware, "is_alive", lambda _: True)
         monkeypatch.setattr(VmSink, "trouble", lambda _: "")
         monkeypatch.setattr(registry.Entry, "awake_bytes", _awake_bytes)

@@ -101,6 +101,9 @@ class Machine(Part):
         self.left_bytes = left_bytes
         self.world.point("libvirt.balloon")
 
+    def leases(self):
+        return []
+
     def mark(self, parked):
         self.marked = parked
 
@@ -114,6 +117,9 @@ class Agent(Part):
 
     def use(self, *_):
         pass
+
+    def is_missing(self, *_):
+        return False
 
     def greet(self, _works):
         pass
@@ -158,6 +164,8 @@ class Agent(Part):
 
 class PlainGuest(Guest):
     """It can do nothing beyond what every guest must."""
+
+    kind = "plain"
 
     def inventory(self):
         return dataclasses.replace(INVENTORY, copy_obstacle="it has no agent")
@@ -310,6 +318,7 @@ class World:
 
         def to_sink(_gate, held):
             self.delivered.append(held.packet.seq)
+            return True
 
         hurried = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: time.sleep(seconds / 1000)})
         for owner, name, value in (

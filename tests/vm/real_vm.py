@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 from seamless.client import Client
+from seamless.hypervisor import direct
+from seamless.install.agent_bundle import uninstall_script
 from seamless.lab import guests, layout
 from seamless.lab.bring_up import bring_up
 from seamless.lab.take_down import take_down
@@ -59,6 +61,21 @@ def short_of_memory(host=layout.HOSTS[0]):
 
 def virsh(*arguments, host=layout.HOSTS[0]):
     return run("virsh", "--connect", host.libvirt_uri, *arguments, timeout=120).strip()
+
+
+def remove_agent(name):
+    guests.ssh(name, uninstall_script())
+    with direct.definition(layout.LIBVIRT_URI, name) as domain:
+        domain.remove_channel()
+
+
+def add_qemu_agent(name):
+    """To a guest that has its package."""
+    (channel := layout.RUN / "channel.xml").write_text(
+        "<channel type='unix'><target type='virtio' name='org.qemu.guest_agent.0'/></channel>"
+    )
+    virsh("attach-device", name, channel, "--live")
+    eventually(lambda: "name='org.qemu.guest_agent.0' state='connected'" in virsh("dumpxml", name), 90)
 
 
 def seamless(*arguments, program=(sys.executable, "-m", "seamless"), host=layout.HOSTS[0], **options):

@@ -122,13 +122,18 @@ def test_the_command_line_reports_and_refuses(vm):
     assert json.loads(seamless("status", vm.name, "--json").stdout)["wakes"] == status["wakes"] + 1
 
 
-def test_a_missing_agent_is_refused_with_the_cure(vm):
-    login = vm.login(*PATIENT)
+def test_a_guest_whose_agent_has_stopped_keeps_its_login_through_keepalives_and_wakes_on_a_request(vm):
+    login = vm.login("-oServerAliveInterval=4", "-oServerAliveCountMax=15")
     login.run("systemctl stop seamless-agent")
-    refusal = seamless("park", vm.name)
-    login.run("systemctl start seamless-agent")
-    assert (refusal.returncode, "seamless agent install vm1" in refusal.stderr) == (1, True)
-    vm.park()
+    try:
+        parked = seamless("park", vm.name)
+        assert (parked.returncode, "seamless agent install vm1" in parked.stdout) == (0, True), parked.stderr
+        time.sleep(10)
+        assert (vm.status().state, vm.status().guest, vm.events("woke")) == ("parked", "none", [])
+        assert vm.get().startswith("HTTP/1.1 200")
+    finally:
+        login.run("systemctl start seamless-agent")
+    assert vm.park().guest == "agent"
 
 
 def test_too_little_swap_is_refused_with_the_cure(vm):

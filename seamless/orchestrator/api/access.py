@@ -14,7 +14,16 @@ from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress,
 from seamless.protocol.errors import Refused, UnknownVm
 from seamless.protocol.peers import OPERATOR, Requester
 
-TENANT_POLICY_KEYS = ("idle_after", "observe_only", "max_park", "awake_hours", "ignore_sources", "strategy", "wake_for")
+TENANT_POLICY_KEYS = (
+    "idle_after",
+    "observe_only",
+    "max_park",
+    "awake_hours",
+    "ignore_sources",
+    "strategy",
+    "wake_for",
+    "max_clock_lag",
+)
 
 _SO_PEERGROUPS = 59  # which Python's socket module does not name
 _UCRED = struct.Struct("iII")  # pid, uid, gid

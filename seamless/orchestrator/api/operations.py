@@ -43,13 +43,13 @@ class Operations:
 
     def park(self, name: str, strategy: str | None, dry_run: bool, progress: Callable[[Progress], None]) -> VmStatus:
         """Returns when the VM is parked. A dry run returns the gateways as they would be."""
-        lifecycle = self.registry.current(name).lifecycle
+        lifecycle = (entry := self.registry.current(name)).lifecycle
         settings = self.policies.settings(lifecycle.vm)
         settings = dataclasses.replace(settings, strategy=strategy or settings.strategy)
         if not dry_run:
             lifecycle.park(settings, "it was asked to park", lambda *step: progress(Progress(name, *step)))
         elif not lifecycle.away:
-            return dataclasses.replace(self.status(name), gateways=lifecycle.check(settings).gateways)
+            return self.reports.as_planned(entry, lifecycle.check(settings), settings)
         return self.status(name)
 
     def wake(self, name: str) -> VmStatus:

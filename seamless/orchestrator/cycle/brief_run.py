@@ -1,9 +1,10 @@
-"""Let a parked VM run just long enough for a handshake that only it can complete: WireGuard's, or TCP's.
+"""Let a parked VM run for a moment, for what only it can answer: a handshake, a keep-alive, a question to its kernel.
 
 Its originals stay frozen and its copies keep answering, so this costs a fraction of a wake and a park. A connection
 that closes without a byte so leaves it parked. The first byte wakes it.
 """
 
+import contextlib
 import time
 
 from seamless.config.settings import MIB
@@ -12,10 +13,12 @@ from seamless.orchestrator.cycle.steps.pause import Pause
 from seamless.orchestrator.cycle.steps.trim import Trim
 from seamless.orchestrator.cycle.wake import end_turn, take_turn
 from seamless.protocol import guest
+from seamless.protocol.errors import SeamlessError
 
 _ANSWER_SECONDS = 2.0
 _CONFIRMING_SECONDS = 0.15  # for the peer's first message under the new keys
-# Watchdogs of frozen gateways count this time. When it is spent, a handshake gets a whole wake.
+_CLOCK_SECONDS = 1.0
+# Watchdogs of frozen gateways count this time. When it is spent, the next cause gets a whole wake.
 _MOST_SECONDS = guest.ABANDONED_SECONDS / 3
 _GROWTH_BYTES = 8 * MIB
 
@@ -24,7 +27,7 @@ def run_briefly(cycle: Cycle, cause: str, spent_seconds: float) -> float:
     """Returns how long the VM ran. Raises `TurnedRound` if it is wanted meanwhile."""
     gate = cycle.traffic.gate
     if cycle.strategy.ends_qemu or spent_seconds > _MOST_SECONDS:
-        gate.wake_for_knocks()
+        gate.wake_for_clients()
         cycle.triggers.wake_for("upkeep", cause)
         return 0
     started = time.monotonic()
@@ -32,9 +35,14 @@ def run_briefly(cycle: Cycle, cause: str, spent_seconds: float) -> float:
     cycle.guest.note_paused(False)
     cycle.machine.resume()
     cycle.resumed_seconds = time.monotonic() - started
+    if gate.may_be_used():
+        with contextlib.suppress(SeamlessError):
+            cycle.guest.set_clock(_CLOCK_SECONDS)
     if gate.run_briefly():
         gate.replied.wait(_ANSWER_SECONDS)
         cycle.triggers.wanted.wait(_CONFIRMING_SECONDS)
+    while cycle.guest.is_setting_clock and not cycle.triggers.wanted.wait(_CONFIRMING_SECONDS):
+        pass
     cycle.step(Pause).do()
     end_turn(cycle)
     ran_seconds = time.monotonic() - started

@@ -9,7 +9,10 @@ from seamless.network.plan import NO_PLAN
 from seamless.orchestrator.cycle.cycle import Vm
 from seamless.orchestrator.cycle.host import Host
 from seamless.orchestrator.cycle.strategies import STRATEGIES
-from seamless.orchestrator.sinks.choose import Choice, choose
+from seamless.orchestrator.guest.bare import BareGuest
+from seamless.orchestrator.guest.guest import Guest
+from seamless.orchestrator.sinks.choose import Choice
+from seamless.orchestrator.sinks.copies import choose_for
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import Refused
 from seamless.protocol.guest import Memory
@@ -31,10 +34,10 @@ def check(host: Host, vm: Vm, settings: VmSettings) -> ParkRecord:
     hardware = machine.hardware()
     if hardware.memory_obstacle and strategy.frees_memory:
         raise Refused(f"{hardware.memory_obstacle}; only --strategy ram can park it, and that frees nothing")
-    choice = _check_pause(host, vm, hardware, settings) if strategy.pauses else None
+    guest, choice = _check_pause(host, vm, hardware, settings) if strategy.pauses else (None, None)
     cap = Cap.of(hardware.pid)
     if strategy.in_swap or not strategy.pauses:
-        _check_swap(hardware, cap, vm.guest(hardware).memory() if strategy.pauses else Memory(hardware.memory_bytes, 0))
+        _check_swap(hardware, cap, guest.memory() if guest else Memory(hardware.memory_bytes, 0))
     return ParkRecord(
         spare.token if (spare := vm.spare.record) else secrets.token_hex(8),
         settings.strategy,
@@ -47,10 +50,11 @@ def check(host: Host, vm: Vm, settings: VmSettings) -> ParkRecord:
         awake_bytes=cap.own_bytes(),
         swapped_bytes=procfs.swapped_bytes(hardware.pid),
         boot_id=procfs.boot_id(),
+        guest=guest.kind if guest else BareGuest.kind,
     )
 
 
-def _check_pause(host: Host, vm: Vm, hardware: Hardware, settings: VmSettings) -> Choice:
+def _check_pause(host: Host, vm: Vm, hardware: Hardware, settings: VmSettings) -> tuple[Guest, Choice]:
     strategy = STRATEGIES[settings.strategy]
     if obstacle := hardware.network_obstacle or hardware.pause_obstacle:
         raise Refused(obstacle)
@@ -58,15 +62,23 @@ def _check_pause(host: Host, vm: Vm, hardware: Hardware, settings: VmSettings) -
         raise Refused(f"it cannot be saved to disk, as {hardware.save_obstacle}; use --strategy swap")
     for diversion in host.diversions(hardware):
         diversion.check(tap_will_vanish=strategy.ends_qemu)
-    site = host.sites.ranked(settings.sink_servers)[0][0]
-    site.check()
 
-    guest = vm.guest(hardware)
-    guest.check()
-    inventory = guest.inventory()
+    guest = _ready_guest(vm, hardware)
+    inventory, site = guest.inventory(), host.sites.ranked(settings.sink_servers)[0][0]
     if inventory.inhibitors:
         raise Refused(f"the guest inhibits parking: {'; '.join(inventory.inhibitors[:3])}")
-    return choose(inventory, hardware.nics, settings, site.cpu_flags(), bool(site.server))
+    return guest, choose_for(guest, inventory, settings, site)
+
+
+def _ready_guest(vm: Vm, hardware: Hardware) -> Guest:
+    guest = vm.guest(hardware, afresh=True)
+    try:
+        guest.check()
+    except Refused:
+        if (other := vm.guest(hardware)).kind == guest.kind:
+            raise
+        (guest := other).check()  # Its agent has just turned out to be silent.
+    return guest
 
 
 def _check_swap(hardware: Hardware, cap: Cap, memory: Memory) -> None:

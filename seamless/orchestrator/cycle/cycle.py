@@ -13,6 +13,7 @@ from seamless.config.settings import VmSettings
 from seamless.hypervisor.machine import Hardware, Machine
 from seamless.network.gate import STALLED
 from seamless.network.intake import Intake
+from seamless.network.lore import Lore
 from seamless.orchestrator.cycle.host import Host
 from seamless.orchestrator.cycle.state import Course, State
 from seamless.orchestrator.cycle.steps.step import Step
@@ -21,10 +22,14 @@ from seamless.orchestrator.cycle.traffic import Traffic
 from seamless.orchestrator.cycle.triggers import Triggers, TurnedRound
 from seamless.orchestrator.guest.agent import AgentGuest
 from seamless.orchestrator.guest.agent_link import AgentLink
+from seamless.orchestrator.guest.bare import BareGuest, QemuAgentGuest
+from seamless.orchestrator.guest.clock_lag import ClockLag
 from seamless.orchestrator.guest.guest import Guest
+from seamless.orchestrator.guest.signs import Signs
 from seamless.orchestrator.sinks.copies import Copies
 from seamless.orchestrator.sinks.spare import Spare
 from seamless.orchestrator.sinks.vm_sink import VmSink
+from seamless.orchestrator.store.journal import Journal
 from seamless.orchestrator.store.park_log import ParkLog
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import SeamlessError
@@ -45,25 +50,35 @@ class Vm:
     working_set: WorkingSet
     intake: Intake = dataclasses.field(default_factory=Intake)
     spare: Spare = dataclasses.field(default_factory=Spare)
+    lore: Lore = dataclasses.field(default_factory=Lore)
+    signs: Signs = dataclasses.field(default_factory=Signs)
 
-    def guest(self, hardware: Hardware) -> Guest:
-        """The one place that decides what kind of guest it is."""
-        return AgentGuest(hardware, self.agent)
+    def clock_lag(self, journal: Journal) -> ClockLag:
+        return ClockLag(journal, self.uuid, self.name, self.signs)
+
+    def guest(self, hardware: Hardware, kind: str = "", afresh: bool = False) -> Guest:
+        """The one place that decides what kind of guest it is, unless a park has done so."""
+        if kind == AgentGuest.kind or not (kind or self.agent.is_missing(hardware, afresh)):
+            return AgentGuest(hardware, self.agent)
+        if hardware.has_qemu_agent:
+            return QemuAgentGuest(hardware, self.machine, self.signs.refuses_time)
+        return BareGuest(hardware, self.machine)
 
 
 class Cycle:
     def __init__(self, host: Host, vm: Vm, settings: VmSettings, record: ParkRecord, reason: str) -> None:
         self.host, self.vm, self.settings, self.reason = host, vm, settings, reason
-        self.machine, self.working_set, self.guest = vm.machine, vm.working_set, vm.guest(record.hardware)
+        self.machine, self.working_set = vm.machine, vm.working_set
+        self.guest, self.clock_lag = vm.guest(record.hardware, record.guest), vm.clock_lag(host.journal)
         self.strategy = STRATEGIES.get(record.strategy, RAM)  # A later release's park is only ever woken.
-        self.spare = vm.spare
+        self.spare, self.signs = vm.spare, vm.signs
         self.resumed_seconds = 0.0  # that the last brief run took to begin
         self.course = Course(vm.name, State.PARKED if record.state == State.PARKED else State.PARKING)
         self.triggers = Triggers()
         self.guest.is_wanted = lambda: self.course.state is State.PARKING and self._must_turn_round()
         self.log = ParkLog(host.journal, host.events, vm.name, record)
         self.traffic = Traffic(
-            vm.name, host.diversions(record.hardware), record.plan, settings, self.triggers, vm.intake
+            vm.name, host.diversions(record.hardware), record.plan, settings, self.triggers, vm.intake, vm.lore
         )
         self.sink = VmSink(host.sites, self.log)
         self.copies = Copies(self.log, self.sink, self.traffic.gate, self.guest, settings, host.workers)
@@ -117,6 +132,7 @@ class Cycle:
     def remember(self, **changes: Any) -> None:
         """In the VM's history."""
         vm, journal = self.vm, self.host.journal
+        changes |= {"guest": self.log.record.guest} if self.strategy.pauses else {}
         history = dataclasses.replace(journal.history(vm.uuid), gateways=self.log.record.gateways, **changes)
         journal.store_history(vm.uuid, vm.name, history)
 

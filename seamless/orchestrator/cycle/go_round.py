@@ -35,7 +35,7 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
     cycle.course.move(Transition.WAKE)
     gate, is_reported = cycle.traffic.gate, cycle.course.slept and trigger.kind != UNREPORTED
     needs_room = is_reported and cycle.strategy.frees_memory and cycle.strategy.pauses
-    needed_bytes, heard = cycle.log.record.awake_bytes if needs_room else 0, gate.last_heard
+    needed_bytes, heard = cycle.log.record.awake_bytes if needs_room else 0, gate.guards.last_heard
     woken = _wake_for_good(cycle, 0 if trigger.kind == "outside" else needed_bytes)
     seconds = time.monotonic() - trigger.at + (cycle.resumed_seconds if gate.runs_briefly else 0)
     report = WakeReport(trigger.cause, seconds, trigger.kind, time.time(), woken.phases)
@@ -63,14 +63,14 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
 
 
 def _occasion(cycle: Cycle, trigger: Trigger, heard: Packet | None) -> Wake:
-    record, knock, purpose = cycle.log.record, cycle.traffic.gate.knock, Purpose.USE
+    record, knock, purpose = cycle.log.record, cycle.traffic.gate.guards.knock, Purpose.USE
     if trigger.kind == "upkeep":
         purpose = Purpose.UPKEEP
     elif trigger.kind == "timer" and record.alarm_for_work:
         purpose = Purpose.WORK
     elif knock and trigger.cause == knock.describe() and (knock.is_ssh or not knock.has_asked):
         purpose = Purpose.CALLER
-    elif trigger.cause == cycle.traffic.gate.bare_close:
+    elif trigger.cause == cycle.traffic.gate.guards.bare_close:
         knock = None
         purpose = Purpose.CALLER
     return Wake(

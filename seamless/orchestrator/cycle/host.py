@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from seamless.config.settings import DaemonSettings
 from seamless.hypervisor.machine import Hardware
+from seamless.linux.file_watch import FileWatch
 from seamless.network.diversion import Diversion
 from seamless.network.linux_bridge import BridgeDiversion
 from seamless.network.open_vswitch import OpenVswitchDiversion
@@ -29,6 +30,7 @@ class Host:
     on_parked: Callable[[str, dict[str, float], int], None]  # the VM, the phases and the bytes freed
     on_woke: Callable[[str, WakeReport, Wake, int], None]  # and the bytes that it needs
     on_failure: Callable[[str, str], None]  # the VM, and "park" or "wake"
+    files: FileWatch
 
     def diversions(self, hardware: Hardware) -> list[Diversion]:
         return [

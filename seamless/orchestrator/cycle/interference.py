@@ -4,6 +4,7 @@ import contextlib
 import threading
 
 from seamless.orchestrator.cycle.cycle import Cycle
+from seamless.orchestrator.guest.signs import VIEWER
 from seamless.protocol.errors import SeamlessError
 
 _MIGRATING = "somebody began to migrate it"
@@ -14,6 +15,8 @@ def notice(cycle: Cycle, happening: str) -> None:
     """On libvirt's event thread, which must not call libvirt."""
     if happening == "power button":
         cycle.triggers.wake_for("outside", "somebody asked it to shut down or reboot")
+    elif happening == "viewer":
+        cycle.triggers.wake_for("traffic", VIEWER)
     elif happening == "reset":
         cycle.guest.was_reset = True
         cycle.triggers.wake_for("outside", "somebody else reset it")

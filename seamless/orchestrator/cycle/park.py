@@ -28,7 +28,7 @@ def park(cycle: Cycle, progress: Callable[[str, str], None]) -> None:
         log.update(state=State.PARKED)
 
     if cycle.strategy.pauses:
-        cycle.spare.drop()
+        cycle.spare.drop()  # A sink that this park had no use for is swept up.
     freed_bytes = max(0, log.record.awake_bytes - sum(cycle.resident_bytes()))
     cycle.remember(park_phases=phases)
     cycle.host.on_parked(cycle.vm.name, phases, freed_bytes)

@@ -1,6 +1,7 @@
 """Watch over a parked VM until there is a cause to wake it."""
 
 import contextlib
+import functools
 import threading
 import time
 
@@ -15,12 +16,18 @@ from seamless.protocol.errors import SeamlessError, UnknownVm
 from seamless.swap_suspend.squeeze import LOOK_SECONDS
 
 _GROWTH_BYTES = 32 * MIB
+_BRIEF_SHARE = 0.25
 _REMOTE_LOOK_SECONDS = 1.0  # A sink server must first have been silent for a while.
 
 
 def watch(cycle: Cycle) -> None:
     """In the VM's own thread, which sleeps until something asks for its attention."""
-    _watch_paused(cycle) if cycle.strategy.pauses else _watch_squeezed(cycle)
+    with contextlib.ExitStack() as watching:
+        opened = functools.partial(cycle.triggers.wake_for, "traffic", "somebody at its console")
+        for console in cycle.guest.hardware.consoles if not cycle.strategy.ends_qemu else ():
+            with contextlib.suppress(OSError):  # The VM has ended.
+                watching.enter_context(cycle.host.files.watching(console, opened))
+        _watch_paused(cycle) if cycle.strategy.pauses else _watch_squeezed(cycle)
 
 
 def _watch_squeezed(cycle: Cycle) -> None:
@@ -37,6 +44,7 @@ def _watch_squeezed(cycle: Cycle) -> None:
 
 def _watch_paused(cycle: Cycle) -> None:
     triggers, has_news, ran_seconds = cycle.triggers, True, 0.0
+    ran_at = time.monotonic()
     while not triggers.first:
         if _is_due(cycle.log.record):
             triggers.wake_for("timer", cycle.log.record.alarm_cause)
@@ -46,8 +54,11 @@ def _watch_paused(cycle: Cycle) -> None:
             triggers.wake_for("failure", trouble)
         elif cause := triggers.upkeep:
             triggers.upkeep = ""
+            if not cycle.log.record.groups:  # With nothing frozen, only the share of the time matters.
+                ran_seconds = max(0, ran_seconds - (time.monotonic() - ran_at) * _BRIEF_SHARE)
             with contextlib.suppress(TurnedRound):
                 ran_seconds += run_briefly(cycle, cause, ran_seconds)
+            ran_at = time.monotonic()
         elif has_news:
             has_news = False
             notice_interference(cycle)
@@ -92,7 +103,8 @@ def _is_due(record: ParkRecord) -> bool:
 
 
 def _until_next_look(cycle: Cycle) -> float:
-    record, waits = cycle.log.record, [threading.TIMEOUT_MAX, cycle.traffic.gate.probe_peers()]
+    record, gate, on_failure = cycle.log.record, cycle.traffic.gate, functools.partial(cycle.log.event, "lease_failed")
+    waits = [threading.TIMEOUT_MAX, gate.probe_peers(), gate.renew_leases(cycle.traffic.nics, on_failure)]
     if intake := cycle.triggers.intake:
         waits.append(intake.at - time.monotonic())
     if record.sink_server:

@@ -18,6 +18,8 @@ from seamless.orchestrator.cycle.steps.save import Save
 from seamless.orchestrator.cycle.strategies import STRATEGIES
 from seamless.orchestrator.cycle.triggers import TurnedRound
 from seamless.orchestrator.cycle.wake import end_turn
+from seamless.orchestrator.guest.agent import AgentGuest
+from seamless.orchestrator.guest.bare import BareGuest, QemuAgentGuest
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import SeamlessError
 
@@ -29,6 +31,10 @@ def take_over(cycle: Cycle) -> None:
     record, gate = cycle.log.record, cycle.traffic.gate
     cycle.step(PushOut).undo()  # A daemon that was killed in the middle of a squeeze left the cap on.
     end_turn(cycle)  # And one that was killed in a brief run, the raised CPU weight.
+    gate.lore.adopt(record.interfaces)
+    for lease in record.leases:
+        gate.lore.note_lease(lease)
+        gate.lore.addresses[bytes.fromhex(lease.mac.replace(":", "")), lease.address] = False
     gate.sleep()
     gate.tend(cycle.traffic.nics, record.quiet)
     for group in record.groups:
@@ -79,4 +85,5 @@ def stray_park(machine: Machine) -> ParkRecord | None:
 
 
 def _unrecorded(hardware: Hardware, steps: tuple[str, ...]) -> ParkRecord:
-    return ParkRecord("lost", "ram", hardware, NO_PLAN, _UNRECORDED, steps)
+    guest = AgentGuest if hardware.agent_channel else QemuAgentGuest if hardware.has_qemu_agent else BareGuest
+    return ParkRecord("lost", "ram", hardware, NO_PLAN, _UNRECORDED, steps, guest=guest.kind)

@@ -7,6 +7,7 @@ from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.steps.step import Step
 from seamless.orchestrator.cycle.strategies import STEPS
 from seamless.orchestrator.cycle.wake import end_turn
+from seamless.orchestrator.guest.bare import QemuAgentGuest
 from seamless.service import faults
 
 _SLOW_REPLY_SECONDS, _LEARNING_SECONDS = 1.0, 0.5
@@ -35,6 +36,10 @@ def tidy_up(cycle: Cycle, wanted_port: int) -> None:
             cycle.working_set.remember_aftermath(pid)
     while begun:
         _undo(cycle, begun.pop())
+    if cycle.course.slept and cycle.guest.kind == QemuAgentGuest.kind and cycle.guest.is_there():
+        cycle.vm.signs.refuses_time = not cycle.guest.has_right_time
+        if cycle.vm.signs.refuses_time:
+            cycle.log.event("clock_not_set", f"qemu-guest-agent did not correct {cycle.clock_lag.describe()}")
     with cycle.surviving("closing the gate"):
         cycle.traffic.close()
 

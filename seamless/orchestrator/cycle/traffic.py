@@ -6,9 +6,11 @@ from collections.abc import Mapping
 
 from seamless.config.settings import VmSettings
 from seamless.network.diversion import Diversion
+from seamless.network.exchanges import KeepaliveLimits
 from seamless.network.frames import Packet
 from seamless.network.gate import Gate
 from seamless.network.intake import Intake
+from seamless.network.lore import Lore
 from seamless.network.plan import Plan, Rules
 from seamless.network.probes import answer_probe
 from seamless.network.pump import Pump
@@ -18,7 +20,14 @@ from seamless.orchestrator.cycle.triggers import Triggers
 
 class Traffic:
     def __init__(
-        self, vm_name: str, nics: list[Diversion], plan: Plan, settings: VmSettings, triggers: Triggers, intake: Intake
+        self,
+        vm_name: str,
+        nics: list[Diversion],
+        plan: Plan,
+        settings: VmSettings,
+        triggers: Triggers,
+        intake: Intake,
+        lore: Lore,
     ) -> None:
         self._vm_name, self._settings = vm_name, settings
         self.nics = nics
@@ -28,6 +37,10 @@ class Traffic:
             self._answer_monitor,
             triggers.need_upkeep,
             settings.heartbeat_max_bytes,
+            KeepaliveLimits(
+                settings.keepalive_ports, settings.keepalive_max_bytes, settings.keepalive_min_interval_seconds
+            ),
+            lore,
         )
         self.gate.on_intake = functools.partial(self._judge_intake, intake, triggers)
         self.pump: Pump | None = None

@@ -10,6 +10,7 @@ from seamless.orchestrator.cycle.resume import resume
 from seamless.orchestrator.cycle.steps.pause import Pause
 from seamless.orchestrator.cycle.steps.rehearse import Rehearse
 from seamless.orchestrator.cycle.steps.save import Save
+from seamless.orchestrator.guest.guest import Capability
 from seamless.protocol.caller import NoAnswer
 from seamless.protocol.errors import SeamlessError
 from seamless.service import faults
@@ -49,7 +50,8 @@ def wake(cycle: Cycle) -> Woken:
     if cycle.course.slept and cycle.strategy.in_swap:
         ahead("pages", lambda: cycle.working_set.fetch_spare(record.hardware.pid, port))
     # The request waits in the agent's channel, and is the first thing that the guest finds.
-    early = ahead("clock", lambda: _set_clock(cycle)) if was_paused and Save.name not in record.steps else None
+    has_channel = Capability.INSIGHT in cycle.guest.can and Save.name not in record.steps
+    early = ahead("clock", lambda: _set_clock(cycle)) if was_paused and has_channel else None
     if groups:
         ahead("export", lambda: [cycle.copies.export(group) for group in groups])
     if was_paused:

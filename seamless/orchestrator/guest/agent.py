@@ -31,7 +31,8 @@ _URGENT = (
 
 
 class AgentGuest(Guest):
-    can = Capability.COPIES | Capability.REHEARSAL
+    kind = "agent"
+    can = Capability.COPIES | Capability.REHEARSAL | Capability.CLOCK | Capability.INSIGHT
 
     def __init__(self, hardware: Hardware, link: AgentLink) -> None:
         self._link = link
@@ -100,6 +101,7 @@ class AgentGuest(Guest):
         if self._clock_is_behind:  # The agent did not answer at the wake.
             self._set_clock_late()
         self._ask(messages.Finish(parked_seconds, for_work), messages.Done, _BRIEF_SECONDS)
+        self.has_right_time = True
 
     def _set_clock_late(self) -> None:
         """An agent that is slow to answer was slow to read the time, so it first gets to finish what it does."""

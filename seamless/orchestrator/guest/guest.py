@@ -18,6 +18,8 @@ class Capability(enum.Flag):
     NONE = 0
     COPIES = enum.auto()  # Its gateways can be checkpointed, and their state grafted back.
     REHEARSAL = enum.auto()  # It can go through its part of a wake beforehand.
+    CLOCK = enum.auto()  # Its wall clock can be set.
+    INSIGHT = enum.auto()  # Its inventory is whole, and it knows its own timers and leases.
 
 
 class Guest(abc.ABC):
@@ -27,10 +29,13 @@ class Guest(abc.ABC):
     those of each capability that it declares.
     """
 
+    kind = ""  # The journal stores it.
     can = Capability.NONE
 
     def __init__(self, hardware: Hardware) -> None:
         self.was_reset = False
+        self.is_setting_clock = False  # A pause would leave that request hanging.
+        self.has_right_time = False  # It is known to, after its wake.
         self.frozen_until = math.inf  # on the monotonic clock. Until then it has surely not thawed its originals.
         self.pause_by = math.inf  # Any later, a watchdog could kill a frozen original.
         self.is_wanted: Callable[[], bool] = lambda: False  # Its park must turn round, and soon.
@@ -61,6 +66,10 @@ class Guest(abc.ABC):
     def schedule(self) -> Schedule:
         return Schedule(())
 
+    def addresses(self) -> list[tuple[str, str]]:
+        """That it may have, each after its NIC's MAC address. Only for a guest without `INSIGHT`. Never raises."""
+        return []
+
     def identify(self, request: Identify) -> Identity:
         return Identity()
 
@@ -73,6 +82,9 @@ class Guest(abc.ABC):
     def before_park(self) -> None:  # noqa: B027
         """Run its hooks."""
 
+    def warm_up(self) -> None:  # noqa: B027
+        """Bring back from swap what it will be asked for next."""
+
     def probe_peers(self, count: int) -> None:  # noqa: B027
         """Send a frame on each connection, from which the gate learns to answer the peer's probes."""
 
@@ -81,7 +93,7 @@ class Guest(abc.ABC):
         return Confirmation("")
 
     def set_clock(self, timeout_seconds: float) -> None:  # noqa: B027
-        """May be called while it is still paused."""
+        """With `INSIGHT` it may be called while the VM is still paused."""
 
     def after_wake(self, parked_seconds: float, for_work: bool = False) -> None:  # noqa: B027
         """Undo whatever is left of the park in it, and run its hooks."""
@@ -90,9 +102,6 @@ class Guest(abc.ABC):
 
     def note_paused(self, is_paused: bool) -> None:  # noqa: B027
         """A paused guest thaws nothing."""
-
-    def warm_up(self) -> None:
-        raise NotImplementedError
 
     def checkpoint(self, request: Checkpoint, timeout_seconds: float) -> Snapshot:
         raise NotImplementedError

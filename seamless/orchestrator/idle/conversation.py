@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from seamless.config.settings import VmSettings
-from seamless.network.frames import ACK, RST, SYN, Flow, is_wireguard_upkeep
+from seamless.network.frames import ACK, FIN, RST, SYN, Flow, is_wireguard_upkeep
 from seamless.network.knocks import HTTP_REQUEST, Knock
 from seamless.network.watch import Sighting
 from seamless.orchestrator.idle.activity import Heard, Use, latest
@@ -29,6 +29,7 @@ class Conversation:
         self.is_ignored = self.is_http = False
         self._knock: Knock | None = None  # for as long as nothing has come of it
         self._vm_spoke = self._vm_leads = self._is_jobs = self._saw_syn = self._is_judged = False
+        self._awaits_answer = self._is_closing = False
         self._last_at = -math.inf  # of the latest payload; for UDP, of the beginning of the latest exchange
         self._next_seq: dict[bool, int] = {}  # by `to_vm`
         self._segments: list[Segment] = []
@@ -38,6 +39,8 @@ class Conversation:
     @property
     def is_undecided(self) -> bool:
         """Whether it can change with no further frame: by a login, or by time alone."""
+        if self._awaits_answer:
+            return True
         return self._knock is not None and (self._knock.is_ssh or self.heard.passing is not None or not self._is_judged)
 
     def adopt(self, knock: Knock) -> None:
@@ -46,6 +49,7 @@ class Conversation:
 
     def follow_tcp(self, seen: Sighting, settings: VmSettings, is_ignored: bool, in_job: bool) -> None:
         packet, to_vm = seen.packet, seen.to_vm
+        self._is_closing = bool(packet.flags & (FIN | RST)) or (self._is_closing and not packet.flags & SYN)
         if packet.flags & RST:
             if self._knock:
                 self._knock.follow(packet, to_vm)
@@ -96,7 +100,7 @@ class Conversation:
             self._certain = replace(self._certain, **{"use" if self.peer_began else "own": use})
 
     def judge(self, now: float, settings: VmSettings, usage: Usage, brief: bool) -> None:
-        self._is_judged = True
+        self._is_judged, self._awaits_answer = True, False
         if self.is_ignored and self.flow.protocol == "tcp":
             self._segments, self._certain, self.heard = [], Heard(), Heard()
         elif self._knock and not self._came_to_something(self._knock, now, usage):
@@ -104,8 +108,17 @@ class Conversation:
             self._judge_caller(self._knock, now)
         elif self._vm_spoke or self.flow.protocol == "udp":
             heard = self._judge_payloads(settings, usage, brief)
+            self._awaits_answer = usage.is_from_outside and self._opener_spoke_last(settings)
+            if self._awaits_answer:
+                heard = replace(heard, own=self._use(now, "an answer to the request", self.peer_began))
             self.heard = Heard(heard.use, passing=heard.own) if self._is_jobs else heard
         del self._segments[:-_MAX_SEGMENTS]
+
+    def _opener_spoke_last(self, settings: VmSettings) -> bool:
+        """SSH has no requests: either end may speak last."""
+        is_exempt = self._is_closing or {self.flow.port, self.flow.peer_port}.intersection(settings.keepalive_ports)
+        last = self._segments[-1] if self._segments and not is_exempt else None
+        return bool(last and last.to_vm == self.peer_began and last not in self._keepalives)
 
     def _came_to_something(self, knock: Knock, now: float, usage: Usage) -> bool:
         has_logged_in = usage.session_seconds is None or now - usage.session_seconds >= knock.at - 1

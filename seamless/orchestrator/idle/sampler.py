@@ -2,15 +2,15 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from ipaddress import IPv4Network, IPv6Network
 from typing import Protocol
 
 from seamless.config.settings import VmSettings
-from seamless.network.watch import Capture, TrafficWatch
-from seamless.orchestrator.idle.activity import Activity, Sample, observe
+from seamless.network.watch import Capture, Sighting, TrafficWatch
+from seamless.orchestrator.idle.activity import Activity, Sample, latest, observe
 from seamless.orchestrator.idle.backoff import Backoff
 from seamless.orchestrator.idle.policy import Agenda, Decision, decide
 from seamless.orchestrator.idle.process_rules import ignore_rules
@@ -33,6 +33,8 @@ class Guests(Protocol):
     def taps(self, name: str) -> tuple[str, ...]: ...
 
     def usage(self, name: str, ignore: IgnoreRules) -> Usage: ...
+
+    def overhear(self, name: str, sightings: Iterable[Sighting]) -> None: ...
 
     def schedule(self, name: str) -> Schedule: ...
 
@@ -117,10 +119,22 @@ class Sampler:
             with contextlib.suppress(Refused):  # With an older agent, its timers have the whole turn to fire.
                 self._guests.start_updates(self._name)
                 self._refresh.started_at = time.monotonic()
+        return self._listen(usage, settings, brief)
+
+    def missed_use(self, settings: VmSettings, brief: bool) -> str:
+        """Of a VM that is being parked. Without an agent, only the watch has seen what came before the gate."""
+        if not (self._activity and (last := self._activity.sample).usage.is_from_outside):
+            return ""
+        heard = self._listen(last.usage, settings, brief).traffic
+        use = latest(heard.use, heard.own)
+        return use.what if use and use.at > last.at else ""
+
+    def _listen(self, usage: Usage, settings: VmSettings, brief: bool) -> Sample:
         captures = [watch.drain() for watch in self._watches]
         if problems := [capture.problem for capture in captures if capture.problem]:
             raise SeamlessError(f"its interface {problems[0]}")
         sightings = sorted((each for capture in captures for each in capture.sightings), key=lambda each: each.at)
+        self._guests.overhear(self._name, sightings)
         merged = Capture(tuple(sightings), any(capture.overflowed for capture in captures))
         now = time.monotonic()
         return Sample(now, usage, self._judge.hear(merged, now, settings, usage, brief))

@@ -51,8 +51,8 @@ class IdleHost(Guests, Protocol):
 
     def identify(self, name: str, request: Identify) -> Identity: ...
 
-    def park(self, name: str, reason: str, strategy: str = "") -> None:
-        """Returns when the VM is parked, or raises `SeamlessError`."""
+    def park(self, name: str, reason: str, strategy: str = "", missed_use: Callable[[], str] = str) -> None:
+        """Returns when the VM is parked, or raises `SeamlessError`. `missed_use` is asked once the gate is in place."""
 
     def squeezed_seconds(self, name: str) -> float | None: ...
 
@@ -229,7 +229,9 @@ class Watch:
         self._decision, self.spare_since = Decision(False, f"it is being parked: {decision.reason}"), None
         self._habits.rest = rest
         try:
-            self._host.park(self._name, decision.reason, strategy)
+            self._host.park(
+                self._name, decision.reason, strategy, lambda: self._sampler.missed_use(settings, bool(self.wake))
+            )
         except Exception as error:
             if not isinstance(error, SeamlessError):
                 _log.exception("cannot park %s", self._name)

@@ -1,23 +1,24 @@
 """The groups of gateways of one park, on their way into the sink and on their way home."""
 
 import contextlib
-import dataclasses
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from seamless.config.settings import VmSettings
 from seamless.network.gate import Gate
 from seamless.network.plan import Rules, flow_of
-from seamless.orchestrator.guest.guest import Guest
+from seamless.orchestrator.guest.guest import Capability, Guest
 from seamless.orchestrator.sinks.choose import Choice, choose
 from seamless.orchestrator.sinks.copying import Copying, Outdated
+from seamless.orchestrator.sinks.sites import Site
 from seamless.orchestrator.sinks.vm_sink import VmSink
 from seamless.orchestrator.store.park_log import ParkLog
 from seamless.orchestrator.store.records import CopyGroup
 from seamless.protocol import tracer
 from seamless.protocol.caller import NoAnswer
-from seamless.protocol.errors import SeamlessError
+from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.guest import Done
 from seamless.protocol.inventory import Inventory
 from seamless.protocol.patience import Patience
@@ -33,6 +34,24 @@ _GRAFT_BYTES_PER_SECOND = 2 << 20
 _NOTHING = tracer.Exported(Delta(), ())
 
 
+def choose_for(
+    guest: Guest, inventory: Inventory, settings: VmSettings, site: Site, obstacle: str | None = None
+) -> Choice:
+    """`obstacle` is why there is no sink. Unless that is known, the site is asked, if any gateway wants a copy."""
+    choice = choose(inventory, guest.hardware.nics, settings, site.cpu_flags(), bool(site.server))
+    if choice.groups and obstacle is None:
+        try:
+            site.check()
+        except Refused as error:
+            obstacle = f"there can be no sink: {error}"
+    if choice.groups and obstacle:
+        guards = (
+            replace(each, mode="guard", reason=obstacle) if each.mode == "copy" else each for each in choice.gateways
+        )
+        choice = replace(choice, groups=(), gateways=tuple(guards), copy_obstacle=obstacle)
+    return replace(choice, plan=replace(choice.plan, is_blind=Capability.INSIGHT not in guest.can))
+
+
 class Copies:
     def __init__(
         self, log: ParkLog, sink: VmSink, gate: Gate, guest: Guest, settings: VmSettings, workers: Workers
@@ -44,9 +63,8 @@ class Copies:
         self._exports: dict[str, tracer.Exported] = {}
         self._exporting: dict[str, threading.Lock] = {}
 
-    def choose(self, inventory: Inventory) -> Choice:
-        site = self._sink.site
-        choice = choose(inventory, self._guest.hardware.nics, self._settings, site.cpu_flags(), bool(site.server))
+    def choose(self, inventory: Inventory, obstacle: str | None = None) -> Choice:
+        choice = choose_for(self._guest, inventory, self._settings, self._sink.site, obstacle)
         self._log.update(plan=choice.plan, gateways=choice.gateways)
         candidates = (flow_of(socket) for group in choice.groups for socket in group.sockets)
         self._gate.expect(Rules(choice.plan, self._settings.ignore_sources, self._settings.wake_sources), candidates)
@@ -75,7 +93,7 @@ class Copies:
                     self._log.note_guarded(group, str(error))
                     self.discard(group)
                     return
-        live = dataclasses.replace(group, live=True)
+        live = replace(group, live=True)
         self._log.update(groups=tuple(live if each is group else each for each in self._log.record.groups))
         self._sink.site.ask_tracer(tracer.Start(group.token), Done)
         self._gate.hand_over(

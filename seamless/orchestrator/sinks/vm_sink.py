@@ -33,7 +33,9 @@ class VmSink:
 
     def trouble(self) -> str:
         record = self._log.record
-        if trouble := self.site.trouble(record.sink) if record.sink else "its sink ended":
+        if not record.sink:
+            return "its sink ended" if record.groups else ""
+        if trouble := self.site.trouble(record.sink):
             return trouble
         is_cut = [wire.is_cut() for wire in self.wires.values()]
         return f"the link to its sink server {record.sink_server} was lost" if any(is_cut) else ""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from seamless.hypervisor.machine import Hardware
 from seamless.linux import procfs
 from seamless.network.conversations import QuietConnection
+from seamless.network.dhcp import Lease
 from seamless.network.plan import Plan
 from seamless.protocol.api import GatewayStatus, WakeReport
 from seamless.protocol.inventory import Interface, Socket
@@ -52,6 +53,8 @@ class ParkRecord:
     boot_id: str = ""  # of the host when the park began
     alarm_for_work: bool = False  # It parks again when that is over.
     rest_since: float | None = None  # when the first of the parks began that only rounds have come between
+    guest: str = "agent"  # the kind
+    leases: tuple[Lease, ...] = ()  # that the gate renews
 
     def as_of_now(self) -> "ParkRecord":
         """Without what has ended with the host's last boot: processes and cgroups, whose numbers are used again."""
@@ -71,6 +74,8 @@ class History:
     last_wake: WakeReport | None = None
     gateways: tuple[GatewayStatus, ...] = ()  # at the last park
     park_phases: dict[str, float] = field(default_factory=dict)
+    guest: str = ""  # the kind, at the last park
+    clock_lag_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

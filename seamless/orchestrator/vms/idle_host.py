@@ -3,16 +3,21 @@
 import contextlib
 import dataclasses
 import time
+from collections.abc import Callable, Iterable
 
 from seamless.config.settings import VmSettings
+from seamless.network.watch import Sighting
+from seamless.orchestrator.cycle.steps.divert import Divert
 from seamless.orchestrator.cycle.strategies import STRATEGIES
 from seamless.orchestrator.cycle.triggers import UNREPORTED
-from seamless.orchestrator.guest.guest import Guest
+from seamless.orchestrator.guest.guest import Capability, Guest
+from seamless.orchestrator.guest.signs import VIEWER
 from seamless.orchestrator.store.events import Events
+from seamless.orchestrator.store.journal import Journal
 from seamless.orchestrator.vms.policies import Policies
 from seamless.orchestrator.vms.registry import Entry, Registry
 from seamless.protocol.errors import Refused, SeamlessError
-from seamless.protocol.idle import Identify, Identity, IgnoreRules, Schedule, Usage
+from seamless.protocol.idle import Identify, Identity, IgnoreRules, Job, Schedule, Usage
 
 
 def _can_be_sampled(entry: Entry) -> bool:
@@ -20,7 +25,8 @@ def _can_be_sampled(entry: Entry) -> bool:
 
 
 class WatchedVms:
-    def __init__(self, registry: Registry, policies: Policies, events: Events) -> None:
+    def __init__(self, registry: Registry, policies: Policies, events: Events, journal: Journal) -> None:
+        self._journal = journal
         self._registry, self._policies, self._events = registry, policies, events
 
     def running(self) -> list[str]:
@@ -69,10 +75,25 @@ class WatchedVms:
         self._guest(name).start_updates()
 
     def usage(self, name: str, ignore: IgnoreRules) -> Usage:
-        usage = self._guest(name).usage(ignore)
+        entry, guest = self._registry.get(name), self._guest(name)
+        usage, lag = guest.usage(ignore), entry.vm.clock_lag(self._journal)
+        jobs = [Job(VIEWER, 0)] if entry.vm.signs.viewers else []
+        if Capability.CLOCK not in guest.can and lag.needs_correction(self.settings(name)):
+            jobs.append(Job(f"a time server to correct {lag.describe()}", 0))
         return dataclasses.replace(
-            usage, inhibitors=(*self._registry.get(name).lifecycle.kept_awake, *usage.inhibitors)
+            usage,
+            inhibitors=(*entry.lifecycle.kept_awake, *usage.inhibitors),
+            jobs=None if usage.jobs is None else (*usage.jobs, *jobs),
         )
+
+    def overhear(self, name: str, sightings: Iterable[Sighting]) -> None:
+        entry = self._registry.get(name)
+        if (cycle := entry.lifecycle.cycle) and cycle.strategy.pauses:  # Its gate sees the same.
+            return
+        for seen in sightings:
+            entry.vm.lore.overhear(seen.packet, seen.to_vm, seen.at)
+            if not seen.to_vm:
+                entry.vm.clock_lag(self._journal).overhear(seen.packet, seen.at)
 
     def schedule(self, name: str) -> Schedule:
         return self._guest(name).schedule()
@@ -81,13 +102,18 @@ class WatchedVms:
         settings = self.settings(name)
         return STRATEGIES[settings.strategy].freed_bytes(self._registry.get(name).awake_bytes(), settings)
 
-    def park(self, name: str, reason: str, strategy: str = "") -> None:
+    def park(self, name: str, reason: str, strategy: str = "", missed_use: Callable[[], str] = str) -> None:
         lifecycle, settings = self._registry.get(name).lifecycle, self.settings(name)
+
+        def progress(_step: str, _doing: str) -> None:
+            if (cycle := lifecycle.cycle) and cycle.log.record.steps[-1:] == (Divert.name,) and (use := missed_use()):
+                cycle.triggers.wake_for("traffic", use)
+
         try:
             lifecycle.park(
                 dataclasses.replace(settings, strategy=strategy or settings.strategy),
                 reason,
-                lambda *_: None,
+                progress,
                 by_command=False,
             )
         except Refused as error:  # A park that was begun has its own event.

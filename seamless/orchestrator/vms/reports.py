@@ -5,9 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from seamless.config.doubts import unknown_owners
+from seamless.config.settings import VmSettings
 from seamless.orchestrator.cycle.state import State
+from seamless.orchestrator.guest.caveats import caveats
 from seamless.orchestrator.sinks.placing import Sites
 from seamless.orchestrator.store.journal import Journal
+from seamless.orchestrator.store.records import ParkRecord
 from seamless.orchestrator.vms.policies import Policies
 from seamless.orchestrator.vms.registry import Entry
 from seamless.protocol.api import Explanation, Finding, VmStatus
@@ -25,6 +28,8 @@ class Reports:
 
     def status(self, entry: Entry) -> VmStatus:
         cycle, history = entry.lifecycle.cycle, self.journal.history(entry.vm.uuid)
+        settings = self.policies.settings(entry.vm)
+        guest = cycle.log.record.guest if cycle and cycle.strategy.pauses else history.guest
         known = VmStatus(
             entry.vm.name,
             entry.state,
@@ -32,7 +37,9 @@ class Reports:
             last_wake=history.last_wake,
             gateways=history.gateways,
             park_phases=history.park_phases,
-            idle_after_seconds=self.policies.settings(entry.vm).idle_after_seconds,
+            idle_after_seconds=settings.idle_after_seconds,
+            guest=guest,
+            caveats=caveats(entry.vm.name, guest, settings, history.clock_lag_seconds),
             problem=cycle.course.problem if cycle else "",
         )
         if not cycle or not cycle.course.is_away:
@@ -51,6 +58,11 @@ class Reports:
             parked_at=record.parked_at,
             sink_server=record.sink_server or None,
         )
+
+    def as_planned(self, entry: Entry, record: ParkRecord, settings: VmSettings) -> VmStatus:
+        guest = record.guest if settings.strategy != "squeeze" else ""
+        told = caveats(entry.vm.name, guest, settings, self.journal.history(entry.vm.uuid).clock_lag_seconds)
+        return replace(self.status(entry), gateways=record.gateways, guest=guest, caveats=told)
 
     def explanation(self, entry: Entry) -> Explanation:
         now, cycle, holds = self.status(entry), entry.lifecycle.away, list(entry.lifecycle.kept_awake)
@@ -83,7 +95,9 @@ class Reports:
         except Refused as error:
             cause, _, cure = str(error).partition("; ")
             return [Finding(name, "problem", cause, cure)]
-        found = [Finding(name, "ok", "it can be parked: its agent, network, sink and memory are ready")]
+        found = [Finding(name, "ok", "it can be parked: its network and memory are ready")]
+        for caveat in self.as_planned(entry, record, settings).caveats:
+            found.append(Finding(f"{name} guest", "warning", *caveat.split("; ", 1)))
         if not (record.hardware.has_balloon and record.hardware.balloon_gives_way):
             cost = "it has no balloon that gives way when the guest needs memory, so its free memory is swapped too"
             cure = "give it <memballoon model='virtio' autodeflate='on'/> with `virsh edit`, and start it again"
@@ -95,9 +109,9 @@ class Reports:
         for server, obstacle in self.sites.ranked(settings.sink_servers)[1].items():
             cause, _, cure = obstacle.partition("; ")
             found.append(Finding(f"{name} sink server {server}", "warning", f"it is passed over: {cause}", cure))
-        if record.copy_obstacle:
+        if record.copy_obstacle and not record.plan.is_blind:
             cause, _, cure = record.copy_obstacle.partition("; ")
-            cost = "it parks with guards only, so an application's keep-alives, such as SSH's, wake it"
+            cost = "it parks with guards only, and is let run for a moment for each keep-alive, such as SSH's"
             found.append(Finding(f"{name} copies", "warning", f"{cause}: {cost}", cure))
         found += (Finding(f"{name} {each.name}", "ok", f"{each.mode}: {each.reason}") for each in record.gateways)
         return found

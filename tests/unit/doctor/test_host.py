@@ -92,8 +92,8 @@ def test_each_lack_is_named_with_its_fix(root: Path, files: dict[str, str | None
 
 def test_settings_that_lead_nowhere(root: Path) -> None:
     assert complaints(root, run_dir=Path("/running/seamless")) == {"run_dir": "problem"}
-    assert complaints(root, sink_image="absent:1") == {"sink image": "problem"}
-    assert complaints(root, docker_host=f"unix://{root}/none") == {"Docker": "problem"}
+    assert complaints(root, sink_image="absent:1") == {"sink image": "warning"}
+    assert complaints(root, docker_host=f"unix://{root}/none") == {"Docker": "warning"}
     assert complaints(root, libvirt_uri=f"test://{root}/none.xml") == {"libvirt": "problem"}
 
 

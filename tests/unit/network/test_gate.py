@@ -7,7 +7,7 @@ from ipaddress import ip_network
 
 import pytest
 
-from seamless.network import gate
+from seamless.network import guards
 from seamless.network.frames import ACK, FIN, RST, SYN, URG, parse
 from seamless.network.gate import Gate
 from seamless.network.hold import MOST_BYTES, MOST_FRAMES
@@ -145,7 +145,7 @@ def test_a_connection_that_closes_without_a_byte_only_lets_the_vm_run(bench, end
 def test_its_first_byte_waits_for_the_wake(bench):
     knock(bench)
     bench.arrive(request := tcp(80, b"GET"))
-    assert (bench.activity, bench.gate.knock.has_asked, len(bench.vm)) == ([CALL], True, 1)
+    assert (bench.activity, bench.gate.guards.knock.has_asked, len(bench.vm)) == ([CALL], True, 1)
     bench.gate.open()
     bench.gate.open()
     assert bench.vm[1:] == [request]
@@ -154,13 +154,13 @@ def test_its_first_byte_waits_for_the_wake(bench):
 def test_a_banner_goes_out_and_wakes_the_vm(bench):
     knock(bench)
     bench.gate.from_vm(bench, banner := tcp(80, b"220 mail", out=True))
-    assert (bench.activity, bench.gate.knock.has_asked, bench.network[-1]) == ([CALL], False, banner)
+    assert (bench.activity, bench.gate.guards.knock.has_asked, bench.network[-1]) == ([CALL], False, banner)
 
 
 def test_one_that_stays_open_and_silent_wakes_it_too(bench, monkeypatch):
     knock(bench)
     assert bench.activity == []
-    monkeypatch.setattr(gate, "_SILENT_SECONDS", 0)
+    monkeypatch.setattr(guards, "_SILENT_SECONDS", 0)
     assert (bench.gate.sleep(), bench.activity) == (False, [CALL])
 
 

@@ -41,7 +41,7 @@ CASES = {
     "closed TCP port": (tcp(81, flags=SYN), SINK, DROP, SINK),
     "bound UDP port": (udp(53), WAKE, WAKE, WAKE),
     "closed UDP port": (udp(54), SINK, DROP, WAKE),
-    "ping": (ping(), SINK, WAKE, SINK),
+    "ping": (ping(), SINK, Verdict.ASK, SINK),
     "ARP": (arp(VM), SINK, SINK, SINK),
     "ARP for an address that the sink lacks": (tagged(arp(ON_A_VLAN)), WAKE, WAKE, WAKE),
     "ARP for a stranger on a VLAN": (tagged(arp(PEER)), DROP, DROP, DROP),
@@ -66,7 +66,6 @@ def test_verdicts(case):
 
 
 def test_what_the_vm_has_answered_is_known_to_be_open():
-    assert judge(ping(), Firewall(filters=True), {PEER}) is SINK
     assert judge(udp(54), Firewall(), {parse(udp(54)).inbound_flow()}) is WAKE
 
 

@@ -33,8 +33,12 @@ class Copy(Step):
     proceed: Callable[[], None]
 
     def do(self) -> None:
-        choice, sink = self.copies.choose(self.guest.inventory()), self.log.record.sink
-        if (trouble := self.sink.trouble()) or not sink:
+        sink = self.log.record.sink
+        obstacle = "" if sink else self.log.record.copy_obstacle or "it came too late for a sink to be started"
+        choice = self.copies.choose(self.guest.inventory(), obstacle)
+        if not sink:
+            return
+        if trouble := self.sink.trouble():
             raise SeamlessError(trouble)
         if choice.groups and not choice.makes_drafts and PushOut.name in self.log.record.steps:
             self.guest.warm_up()

@@ -2,11 +2,17 @@
 
 from dataclasses import dataclass
 
+from seamless.hypervisor.machine import Machine
 from seamless.linux.waiting import wait_until
+from seamless.network.dhcp import Lease, identity
+from seamless.network.lore import Place
 from seamless.orchestrator.cycle.steps.step import Step
 from seamless.orchestrator.cycle.traffic import Traffic
+from seamless.orchestrator.guest.guest import Guest
 from seamless.orchestrator.sinks.copies import Copies
+from seamless.orchestrator.sinks.spare import Spare
 from seamless.orchestrator.sinks.vm_sink import VmSink
+from seamless.orchestrator.store.park_log import ParkLog
 
 _NEIGHBOUR_SECONDS = 1.5
 
@@ -19,12 +25,33 @@ class Divert(Step):
     traffic: Traffic
     sink: VmSink
     copies: Copies
+    machine: Machine
+    guest: Guest
+    spare: Spare
+    log: ParkLog
 
     def do(self) -> None:
+        gate, record = self.traffic.gate, self.log.record
+        # A guest that is asked for its addresses has most likely kept them, but only its answer counts.
+        is_known = self.spare.is_expected and record.plan.is_blind
+        hints = [] if is_known else gate.lore.forget_answers()
+        gate.lore.adopt(record.interfaces)
+        if record.plan.is_blind and not is_known:
+            hints += self._hints()
         self.traffic.open()
         self.traffic.connect_sink(self.sink.wires)
         for nic in self.traffic.nics:
             nic.divert()
+        if record.plan.is_blind:
+            gate.survey(self.traffic.nics, hints)
+
+    def _hints(self) -> list[Place]:
+        lore = self.traffic.gate.lore
+        for each in self.machine.leases():
+            if (each.mac, each.address) not in lore.leases:
+                lore.note_lease(Lease(each.mac, each.address, identity(each.client_id, each.hostname)))
+        found = dict.fromkeys((*lore.leases, *self.guest.addresses()))
+        return [(nic.mac, address) for nic in self.traffic.nics for mac, address in found if mac == nic.nic.mac]
 
     def undo(self) -> None:
         gate, pump = self.traffic.gate, self.traffic.pump

@@ -7,8 +7,10 @@ from datetime import datetime
 
 from seamless.config.settings import VmSettings
 from seamless.orchestrator.cycle.steps.step import Made, Step
-from seamless.orchestrator.guest.guest import Guest
-from seamless.orchestrator.idle.alarms import next_wake
+from seamless.orchestrator.guest.clock_lag import ClockLag
+from seamless.orchestrator.guest.guest import Capability, Guest
+from seamless.orchestrator.guest.signs import VIEWER, Signs
+from seamless.orchestrator.idle.alarms import Alarm, next_wake
 from seamless.orchestrator.idle.process_rules import ignore_rules
 from seamless.orchestrator.idle.work import other_work, scheduled_jobs
 from seamless.orchestrator.sinks.spare import Spare
@@ -24,6 +26,8 @@ class AskGuest(Step):
     settings: VmSettings
     spare: Spare
     log: ParkLog
+    clock_lag: ClockLag
+    signs: Signs
 
     def do(self) -> Made:
         if not self.spare.is_expected:
@@ -31,7 +35,10 @@ class AskGuest(Step):
         self.guest.before_park()
         since = (self.spare.is_expected and self.spare.rest_since) or time.time()
         schedule, now = self.guest.schedule(), datetime.now().astimezone()
-        if not (alarm := next_wake(schedule, self.settings, now, self.log.vm_name, time.time() - since)):
+        alarms = [next_wake(schedule, self.settings, now, self.log.vm_name, time.time() - since)]
+        if Capability.CLOCK not in self.guest.can and (left := self.clock_lag.left_seconds(self.settings)) is not None:
+            alarms.append(Alarm(left, "its clock has fallen behind by max_clock_lag"))
+        if not (alarm := min(filter(None, alarms), key=lambda each: each.in_seconds, default=None)):
             return {"rest_since": since}
         at = time.time() + alarm.in_seconds
         return {"rest_since": since, "alarm_at": at, "alarm_cause": alarm.cause, "alarm_for_work": alarm.for_work}
@@ -40,11 +47,14 @@ class AskGuest(Step):
         """The policy never parks over work. A command does, and says so."""
         with contextlib.suppress(SeamlessError):
             usage = self.guest.usage(ignore_rules(self.settings))
-            if waiting := [*scheduled_jobs(usage), *other_work(usage, self.settings)]:
+            if waiting := [*scheduled_jobs(usage), *other_work(usage, self.settings), *[VIEWER][: self.signs.viewers]]:
                 work = "; ".join(waiting[:3])
                 self.log.event("work_paused", f"this waits until the wake, unless you use --strategy squeeze: {work}")
 
     def undo(self) -> None:
         if self.guest.is_there():
             parked_at = self.log.record.parked_at
-            self.guest.after_wake(time.time() - parked_at if parked_at else 0.0, self.spare.is_expected)
+            parked_seconds = time.time() - parked_at if parked_at else 0.0
+            self.guest.after_wake(parked_seconds, self.spare.is_expected)
+            self.clock_lag.set(0 if self.guest.has_right_time else self.clock_lag.seconds + parked_seconds)
+            self.signs.asked_time_at = None

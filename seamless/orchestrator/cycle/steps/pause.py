@@ -11,7 +11,7 @@ from seamless.orchestrator.cycle.triggers import Triggers
 from seamless.orchestrator.guest.guest import Guest
 from seamless.orchestrator.store.park_log import ParkLog
 
-_POLL_SECONDS = 0.01
+_POLL_SECONDS, _SETTLE_SECONDS = 0.01, 8
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,14 @@ class Pause(Step):
     proceed: Callable[[], None]
 
     def do(self) -> None:
+        deadline = time.monotonic() + _SETTLE_SECONDS
         while not self.traffic.gate.sleep():
+            if time.monotonic() > deadline:
+                self.triggers.wake_for("upkeep", "small exchanges that leave no gap")
             self.triggers.wanted.wait(_POLL_SECONDS)
             self.proceed()
+        if doubt := self.traffic.gate.guards.doubt:
+            self.triggers.wake_for("upkeep", doubt)
         # From here on nothing reaches the guest, so what it confirms stays true.
         confirmation = self.guest.confirm()
         if confirmation.activity:
@@ -38,6 +43,8 @@ class Pause(Step):
             self.log.update(parked_at=time.time(), quiet=self.traffic.gate.quiet_connections(confirmation.keepalives))
             self.traffic.gate.tend(self.traffic.nics, self.log.record.quiet)
             self.machine.mark(parked=True)
+        if (leases := self.traffic.gate.leases()) != self.log.record.leases:
+            self.log.note(leases=leases)
         self.machine.pause()
         self.guest.note_paused(True)
         self.proceed()

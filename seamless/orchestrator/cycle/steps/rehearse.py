@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from seamless.hypervisor.machine import Machine
+from seamless.linux.waiting import wait_until
 from seamless.orchestrator.cycle.steps.cap import FLOOR_BYTES
 from seamless.orchestrator.cycle.steps.step import Step
 from seamless.orchestrator.cycle.traffic import Traffic
@@ -16,12 +17,13 @@ from seamless.orchestrator.sinks.spare import Spare
 from seamless.orchestrator.store.park_log import ParkLog
 from seamless.swap_suspend.working_set import WorkingSet
 
+_ANSWER_SECONDS = 1
+
 
 @dataclass(frozen=True)
 class Rehearse(Step):
     name = "rehearse"
     doing = "Rehearsing the wake"
-    needs = Capability.REHEARSAL
     machine: Machine
     guest: Guest
     traffic: Traffic
@@ -33,18 +35,20 @@ class Rehearse(Step):
     def do(self) -> None:
         if self.spare.is_expected and self.working_set.is_rehearsed:  # Nothing has been used since the last one.
             return
-        record, token = self.log.record, secrets.token_hex(8)
-        delta = self.guest.prepare_rehearsal(token)
-        self.traffic.gate.delay_for_vm()
+        record, token, gate = self.log.record, secrets.token_hex(8), self.traffic.gate
+        delta = self.guest.prepare_rehearsal(token) if Capability.REHEARSAL in self.guest.can else None
+        gate.delay_for_vm()
         self.machine.pause()
         if record.cap:
             record.cap.squeeze(FLOOR_BYTES, self.proceed)
         self.machine.resume()
-        self.traffic.gate.end_delay()
-        for nic in self.traffic.nics:
-            own = (address for each in record.interfaces if each.mac == nic.nic.mac for address in each.addresses)
-            if address := next((each.partition("/")[0] for each in own if ":" not in each), None):
-                self.traffic.gate.rehearse(nic, address)
-        self.guest.graft(token, delta, timeout_seconds=30)
+        gate.end_delay()
+        gate.rehearse(self.traffic.nics)
+        if delta is not None:
+            self.guest.graft(token, delta, timeout_seconds=30)
+        else:
+            wait_until(gate.has_answered, _ANSWER_SECONDS)
+            self.guest.warm_up()
         self.working_set.remember_rehearsal(record.hardware.pid)
-        self.guest.rehearse_serving()
+        if delta is not None:
+            self.guest.rehearse_serving()

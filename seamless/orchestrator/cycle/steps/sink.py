@@ -1,4 +1,4 @@
-"""Find a place for the sink, start it there, and send it the gateways' files."""
+"""If any gateway is to get a copy: find a place for the sink, start it there, and send it the gateways' files."""
 
 import contextlib
 import time
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from seamless.config.settings import MIB, VmSettings
 from seamless.orchestrator.cycle.steps.step import Made, Step
-from seamless.orchestrator.guest.guest import Guest
+from seamless.orchestrator.guest.guest import Capability, Guest
 from seamless.orchestrator.sinks.choose import MOST_FULL_COPIES
 from seamless.orchestrator.sinks.copies import Copies
 from seamless.orchestrator.sinks.spare import Spare
@@ -24,6 +24,7 @@ _FILES_SECONDS = 60
 class StartSink(Step):
     name = "sink"
     doing = "Starting the sink and sending it the gateways' files"
+    needs = Capability.COPIES
     sink: VmSink
     spare: Spare
     copies: Copies
@@ -42,14 +43,17 @@ class StartSink(Step):
                 passed_over[site.server] = str(error)
                 with contextlib.suppress(SeamlessError):  # Its lease will run out.
                     self.undo()
-        if passed_over:
+        made = self._start_at("", inventory)
+        if passed_over and made and "sink" in made:
             reasons = "; ".join(f"{server}: {reason}" for server, reason in passed_over.items())
             self.log.event("local_sink", f"its sink runs on this host, as no sink server took it ({reasons})")
-        return self._start_at("", inventory)
+        return made
 
     def _start_at(self, server: str, inventory: Inventory) -> Made:
         self.log.update(sink_server=server)
-        choice = self.copies.choose(inventory)
+        choice = self.copies.choose(inventory, "" if server else None)  # A server that fails is passed over.
+        if not choice.groups:
+            return {"interfaces": choice.interfaces, "sink_server": "", "copy_obstacle": choice.copy_obstacle}
         # A copy that outgrows this is killed, and its VM wakes.
         limit_bytes = _SINK_BASE_BYTES + self.settings.copy_max_bytes * min(len(choice.groups), MOST_FULL_COPIES) * 2
         name, has_spare = self.log.record.sink_name, self.spare.is_expected
@@ -74,5 +78,6 @@ class StartSink(Step):
         self.sink.unwire()
         for group in self.copies.begun:
             self.copies.discard(group)
-        if not self.spare.keep(self.log.record):
+        record = self.log.record
+        if not self.spare.keep(record) and (record.sink or any(each.mode == "copy" for each in record.gateways)):
             self.sink.site.remove(self.log.record.sink_name)

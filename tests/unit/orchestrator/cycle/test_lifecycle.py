@@ -163,10 +163,10 @@ def test_room_is_made_only_for_a_vm_that_gave_its_memory_up(world, monkeypatch, 
 
 @pytest.mark.parametrize("strategy", PAUSING)
 def test_steps_that_a_guest_cannot_do_are_left_out(world, monkeypatch, strategy):
-    monkeypatch.setattr(Vm, "guest", lambda _, hardware: PlainGuest(hardware))
+    monkeypatch.setattr(Vm, "guest", lambda _, hardware, *__, **___: PlainGuest(hardware))
     world.park(strategy)
-    assert {"copy", "rehearse"}.isdisjoint(world.history.park_phases)
-    world.send(22)
+    assert {"sink", "copy"}.isdisjoint(world.history.park_phases)
+    world.send(80)
     world.assert_all_is_undone()
     assert (world.history.wakes, [point for point in world.points if point.startswith("agent.")]) == (1, [])
 

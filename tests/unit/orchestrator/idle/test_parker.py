@@ -43,13 +43,16 @@ class Host:
         self._misbehave("usage", name)
         return self.usages.get(name, Usage(0, 0))
 
+    def overhear(self, name, sightings):
+        pass
+
     def schedule(self, name):
         return Schedule(self.due)
 
     def freeable_bytes(self, name):
         return 428 * MIB
 
-    def park(self, name, reason, strategy):
+    def park(self, name, reason, strategy, missed_use=None):
         self._misbehave("park", name)
         self.strategies.append(strategy)
         if strategy == "squeeze":

@@ -1,0 +1,96 @@
+"""What a VM's own frames have shown of it. There is one for each VM, so that one park's lessons serve the next.
+
+Addresses and answers are kept by link, which is a NIC's MAC address and then any VLAN tags.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from seamless.network import replies
+from seamless.network.dhcp import Lease, requested_lease
+from seamless.network.frames import Flow, Kind, Packet
+from seamless.protocol.inventory import Interface
+
+K = TypeVar("K")
+V = TypeVar("V")
+_MOST_ENTRIES, _MOST_REQUESTS, _MOST_LEASES = 4096, 8, 8
+Place = tuple[bytes, str]  # a link, and an address or a block of them
+
+
+def put(table: dict[K, V], key: K, value: V, most: int = _MOST_ENTRIES) -> V:
+    """The oldest entry makes room."""
+    table.pop(key, None)
+    table[key] = value
+    if len(table) > most:
+        del table[next(iter(table))]
+    return value
+
+
+def block_of(address: str) -> str:
+    """The guest is asked about a whole /24 at once. IPv6 addresses are too sparse for that."""
+    return address if ":" in address else address.rpartition(".")[0]
+
+
+@dataclass
+class Talk:
+    """The latest of one flow."""
+
+    at: float = float("-inf")  # of a payload in either direction
+    peer_bytes: int = 0  # of the peer's last payload
+    keepalive: tuple[int, int, float] | None = None  # the last: its size, its answer's, and the silence before it
+
+
+@dataclass
+class Lore:
+    addresses: dict[Place, bool] = field(default_factory=dict)  # with whether it is a router's
+    asked: dict[Place, float] = field(default_factory=dict)  # blocks with no other address of its own, until then
+    requests: dict[Place, Packet] = field(default_factory=dict)  # the last for each of the latest blocks
+    groups: dict[bytes, dict[str, None]] = field(default_factory=dict)  # of IPv6 multicast
+    pings: dict[tuple[str, str], tuple[bool, float]] = field(default_factory=dict)  # if answered, and until when
+    sources: dict[Place, None] = field(default_factory=dict)  # of its latest packets, which it may only have passed on
+    talks: dict[Flow, Talk] = field(default_factory=dict)
+    leases: dict[tuple[str, str], Lease] = field(default_factory=dict)  # by MAC address and address
+    renew_at: dict[Place, float] = field(default_factory=dict)
+
+    def forget_answers(self) -> list[Place]:
+        """A guest that has been used may have changed. Returns the addresses that it had."""
+        had = list(self.addresses)
+        self.addresses, self.asked, self.groups, self.pings = {}, {}, {}, {}
+        return had
+
+    def adopt(self, interfaces: Iterable[Interface]) -> None:
+        for interface in interfaces:
+            for address in interface.addresses:
+                self.addresses[bytes.fromhex(interface.mac.replace(":", "")), address.partition("/")[0]] = False
+
+    def note_request(self, link: bytes, packet: Packet) -> None:
+        put(self.requests, (link, block_of(packet.destination)), packet, _MOST_REQUESTS)
+
+    def note_lease(self, lease: Lease) -> None:
+        put(self.leases, (lease.mac, lease.address), lease, _MOST_LEASES)
+
+    def hear_vm(self, packet: Packet) -> None:
+        link = packet.frame[6:12] + packet.tags
+        if packet.kind is Kind.NEIGHBOUR:
+            if claim := replies.claimed_address(packet):
+                put(self.addresses, (link, claim[0]), claim[1])
+        elif replies.is_ping_reply(packet):
+            put(self.pings, (packet.destination, packet.source), (True, float("inf")))
+        elif lease := requested_lease(packet):
+            self.note_lease(lease)
+        elif packet.kind in (Kind.TCP, Kind.UDP):
+            put(self.sources, (link, packet.source), None, _MOST_REQUESTS)
+        for group in replies.reported_groups(packet):
+            put(self.groups.get(link) or put(self.groups, link, {}, _MOST_REQUESTS), group, None, _MOST_ENTRIES // 16)
+
+    def talk(self, flow: Flow) -> Talk:
+        return put(self.talks, flow, self.talks.get(flow) or Talk())
+
+    def overhear(self, packet: Packet, to_vm: bool, at: float) -> None:
+        """While the VM is awake, and has no gate."""
+        if not to_vm:
+            self.hear_vm(packet)
+        if packet.length and not packet.multicast:
+            talk = self.talk(packet.inbound_flow() if to_vm else packet.outbound_flow())
+            talk.at, talk.peer_bytes = at, packet.length if to_vm else talk.peer_bytes
