@@ -43,11 +43,10 @@ class StartSink(Step):
                 passed_over[site.server] = str(error)
                 with contextlib.suppress(SeamlessError):  # Its lease will run out.
                     self.undo()
-        made = self._start_at("", inventory)
-        if passed_over and made and "sink" in made:
+        if passed_over:
             reasons = "; ".join(f"{server}: {reason}" for server, reason in passed_over.items())
             self.log.event("local_sink", f"its sink runs on this host, as no sink server took it ({reasons})")
-        return made
+        return self._start_at("", inventory)
 
     def _start_at(self, server: str, inventory: Inventory) -> Made:
         self.log.update(sink_server=server)
