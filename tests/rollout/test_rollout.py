@@ -112,9 +112,9 @@ def test_a_second_run_changes_nothing(wheels):
     assert [(files(host), main_pid(host)) for host in HOSTS] == before
 
 
-def test_an_upgrade_restarts_the_daemons_and_spares_the_tracers(wheels):
+def test_an_upgrade_restarts_the_daemons_and_their_idle_tracers_alone(wheels):
     def lasting(host):
-        return tracers(host), host.run("systemctl show --property=InvocationID seamless-wake docker")
+        return len(tracers(host)), host.run("systemctl show --property=InvocationID seamless-wake docker")
 
     before = [lasting(host) for host in HOSTS]
     assert all(found for found, _ in before)
@@ -125,6 +125,7 @@ def test_an_upgrade_restarts_the_daemons_and_spares_the_tracers(wheels):
         assert 'log_level = "debug"' in host.run("cat /etc/seamless/seamless.toml")
     assert running_release(KVM2, "seamless-sink") == "second"
     assert [lasting(host) for host in HOSTS] == before
+    assert all("+second" in host.run(f"cat {tracer}") for host in HOSTS for tracer in tracers(host))
 
 
 def test_a_failed_gate_rolls_its_host_back_and_spares_the_rest(wheels):

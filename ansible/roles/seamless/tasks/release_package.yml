@@ -16,7 +16,7 @@
   ansible.builtin.shell:
     cmd: >-
       set -o pipefail && dpkg-deb --fsys-tarfile seamless.deb | tar -x --strip-components=4 ./usr/lib/seamless
-      && ln -sf /usr/bin/seamless bin/ && sync -f . && touch complete
+      && ln -sf /usr/bin/python3 bin/python && ln -sf /usr/bin/seamless bin/ && sync -f . && touch complete
     chdir: "{{ seamless_release_folder }}"
     executable: /bin/bash
   changed_when: true
