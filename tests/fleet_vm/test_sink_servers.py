@@ -140,11 +140,11 @@ def test_a_restart_of_the_daemon_loses_nothing(store, vm):
 @pytest.mark.long
 def test_a_server_that_cannot_be_reached_is_passed_over(vm):
     vm.policy(sink_servers="host3:2222, host2")
+    vm.login()
     park_on_host2(vm)
     assert [each.check for each in vm.api.examine(vm.name) if each.level == "warning"] == ["vm1 sink server host3:2222"]
     vm.wake()
     vm.policy(sink_servers="host3:2222", owners="daemon")
-    vm.login()
     vm.park()
     assert "cannot reach host3" in vm.events("local_sink")[-1]
     assert "non-root owner" in vm.gateway("sshd-session").reason

@@ -61,7 +61,7 @@ def test_it_is_parked_for_95_percent_of_two_idle_hours_by_command_and_by_policy(
             print(f"by {how}: parked for {share:.1%}, with {len(vm.events('woke'))} wakes")
         for vm, login in zip(vms, logins, strict=True):
             vm.api.policy(vm.name, {"idle_after": None})
-            assert f"{vm.station.ipv4}/24" in login.run("ip -4 address show dynamic")
+            assert f"{vm.station.ipv4}/24" in login.run("ip -color=never -4 address show dynamic")
             assert_ran_every(300, login.run("cat /run/ran"), began, 10)
             assert_ran_every(900, login.run(RUNS), began, 60)
             vm.wake()
