@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import time
 from collections.abc import Iterator
 from typing import Any
 from xml.etree import ElementTree
@@ -65,15 +64,11 @@ class Definition:
 
     def ask_qemu_agent(self, command: str, **arguments: object) -> Any:
         """Raises `SeamlessError`. libvirt marks the domain as tainted by this, until it is next shut down."""
-        request, deadline = json.dumps({"execute": command, "arguments": arguments}), time.monotonic() + _AGENT_SECONDS
-        while True:
-            try:
-                return json.loads(libvirt_qemu.qemuAgentCommand(self._domain, request, _AGENT_SECONDS, 0))["return"]
-            except (libvirt.libvirtError, ValueError, KeyError) as error:
-                # libvirt gives an agent 5 s for its first word, which a busy guest can miss.
-                if "not available for now" not in str(error) or time.monotonic() > deadline:
-                    raise SeamlessError(str(error)) from None
-            time.sleep(1)
+        try:
+            request = json.dumps({"execute": command, "arguments": arguments})
+            return json.loads(libvirt_qemu.qemuAgentCommand(self._domain, request, _AGENT_SECONDS, 0))["return"]
+        except (libvirt.libvirtError, ValueError, KeyError) as error:
+            raise SeamlessError(str(error)) from None
 
     def add_channel(self) -> tuple[bool, str | None]:
         return channel.add_channel(self._domain)

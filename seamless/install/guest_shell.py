@@ -17,6 +17,7 @@ from seamless.ssh_config import options_for
 _AS_ROOT = '[ "$(id -u)" = 0 ] && exec sh -c "$1"; exec sudo -n sh -c "$1"'
 _PATH = 'export PATH="$PATH:/usr/local/sbin:/usr/sbin:/sbin"\n'
 _KEPT_BYTES = 1 << 16
+_PIECE_BYTES, _STAGED = 24 << 10, "/run/seamless-agent.input"
 
 
 class ScriptFailed(SeamlessError):
@@ -53,7 +54,16 @@ def run_as_root(session: paramiko.SSHClient, script: str, stdin: bytes = b"", ti
 
 
 def run_through_qemu_agent(vm: Definition, script: str, stdin: bytes = b"", timeout_seconds: float = 600) -> str:
-    """Likewise."""
+    """Likewise. The input goes ahead in pieces, as a request of some 400 KB never reaches the agent whole."""
+    if not stdin:
+        return _execute(vm, script, b"", timeout_seconds)
+    for start in range(0, len(stdin), _PIECE_BYTES):
+        piece = stdin[start : start + _PIECE_BYTES]
+        _execute(vm, f"umask 077; cat {'>>' if start else '>'} {_STAGED}", piece, timeout_seconds)
+    return _execute(vm, f"exec < {_STAGED}; rm {_STAGED}\n{script}", b"", timeout_seconds)
+
+
+def _execute(vm: Definition, script: str, stdin: bytes, timeout_seconds: float) -> str:
     command = {"path": "/bin/sh", "arg": ["-c", f"exec 2>&1\n{_PATH}{script}"], "capture-output": True}
     deadline = time.monotonic() + timeout_seconds
     try:
