@@ -105,12 +105,12 @@ def feature_code():
 
 
 def feature_restless():
-    """Its mappings are never the same for long."""
+    """Its mappings are never the same for long. They only grow, which a copy that was frozen in that may finish."""
 
     def remap():
-        for pages in range(1, 20_000):
-            with mmap.mmap(-1, pages * 4096, mmap.MAP_PRIVATE, mmap.PROT_READ):
-                time.sleep(0.01)
+        for number in range(20_000):
+            kept[number] = mmap.mmap(-1, 4096, mmap.MAP_PRIVATE)
+            time.sleep(0.01)
 
     threading.Thread(target=remap, daemon=True).start()
 
