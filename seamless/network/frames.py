@@ -177,6 +177,10 @@ def packed(address: str) -> bytes:
     return socket.inet_pton(socket.AF_INET6 if ":" in address else socket.AF_INET, address)
 
 
+def packed_mac(mac: str) -> bytes:
+    return bytes.fromhex(mac.replace(":", ""))
+
+
 def ip_packet(
     protocol: int, source: str, destination: str, body: bytes, hops: int = 64, alerts_routers: bool = False
 ) -> bytes:
@@ -200,6 +204,6 @@ def _checksum(data: bytes) -> bytes:
 
 def announcement(mac: str) -> bytes:
     """The RARP request by which a migrated VM tells the switches where its address now is."""
-    address = bytes.fromhex(mac.replace(":", ""))
+    address = packed_mac(mac)
     request = struct.pack("!HHHBBH", _RARP, 1, _IPV4, 6, 4, 3) + (address + bytes(4)) * 2
     return (b"\xff" * 6 + address + request).ljust(60, b"\0")

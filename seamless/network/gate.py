@@ -180,7 +180,10 @@ class Gate:
     def renew_leases(self, nics: Sequence[Diversion], on_failure: Callable[[str], None]) -> float:
         """Returns the seconds until it is to be called again. A guest with our agent is woken to do that itself."""
         with self._lock:
-            return self._renewals.send_due(nics, on_failure) if self.guards.rules.is_blind else math.inf
+            seconds, failures = self._renewals.send_due(nics) if self.guards.rules.is_blind else (math.inf, [])
+        for failure in failures:  # No frame must wait for the journal.
+            on_failure(failure)
+        return seconds
 
     def run_briefly(self) -> bool:
         with self._lock:

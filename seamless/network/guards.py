@@ -169,8 +169,7 @@ class Guards:
         if self.questions.is_sought(packet) and self.runs_briefly:
             self.questions.note_found(held)
         elif self.questions.is_sought(packet):
-            self._hold.add(None, held)
-            self._on_upkeep(packet.describe())
+            self._hold_for_brief_run(held, packet.describe())
         is_receipt = self._exchanges.is_receipt(packet)
         if self.runs_briefly and (packet.kind is Kind.NEIGHBOUR or is_receipt or is_wireguard_upkeep(packet)):
             nic.to_vm(packet.frame)
@@ -194,8 +193,11 @@ class Guards:
         elif verdict is Verdict.WAKE:
             self._guard_use(held)
         elif verdict is Verdict.UPKEEP:
-            self._hold.add(None, held)
-            self._on_upkeep(f"a WireGuard handshake from {packet.source}")
+            self._hold_for_brief_run(held, f"a WireGuard handshake from {packet.source}")
+
+    def _hold_for_brief_run(self, held: Held, cause: str) -> None:
+        self._hold.add(None, held)
+        self._on_upkeep(cause)
 
     def _answer_or_ask(self, held: Held, answers: list[bytes] | None) -> None:
         for answer in answers or ():
@@ -206,8 +208,7 @@ class Guards:
             if self.runs_briefly:
                 self.questions.ask(held)
             else:
-                self._hold.add(None, held)
-                self._on_upkeep(held.packet.describe())
+                self._hold_for_brief_run(held, held.packet.describe())
 
     def _guard_use(self, held: Held) -> None:
         """A packet for a process of the guest's."""
@@ -225,8 +226,7 @@ class Guards:
             self._exchanges.note_delivery(packet)
             nic.to_vm(packet.frame)
         else:
-            self._hold.add(None, held)
-            self._on_upkeep(packet.describe())
+            self._hold_for_brief_run(held, packet.describe())
 
     def _guard_knock(self, knock: Knock, held: Held) -> None:
         """Only the guest's kernel can take a connection, so the VM is let run for that. Data waits for the wake."""
@@ -236,8 +236,7 @@ class Guards:
         elif self.runs_briefly:
             held.nic.to_vm(held.packet.frame)
         elif held.packet.opens or not knock.is_closed:
-            self._hold.add(None, held)
-            self._on_upkeep(knock.describe())
+            self._hold_for_brief_run(held, knock.describe())
         else:
             self._hold.forget(knock.flow)
 

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from seamless.network.frames import Flow, Kind, Packet
+from seamless.network.lore import put
 
 _MOST_FLOWS = 1000
 _JITTER = 0.85
@@ -25,9 +26,6 @@ class Intake:
         is_on_ports = flow.port in ports or flow.peer_port in ports
         if packet.length > most_bytes:  # TCP joins the keep-alives that had to wait for an acknowledgement.
             return is_on_ports and size > 0 and packet.length in range(0, size * _MOST_JOINED + 1, size)
-        self._last.pop(flow, None)
-        self._last[flow] = now, packet.length, packet.seq
-        if len(self._last) > _MOST_FLOWS:
-            del self._last[next(iter(self._last))]
+        put(self._last, flow, (now, packet.length, packet.seq), _MOST_FLOWS)
         is_resent = packet.kind is Kind.TCP and packet.seq == seq
         return is_on_ports or is_resent or (packet.length == size and now - at >= least_seconds * _JITTER)

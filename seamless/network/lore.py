@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from seamless.network import replies
 from seamless.network.dhcp import Lease, requested_lease
-from seamless.network.frames import Flow, Kind, Packet
+from seamless.network.frames import Flow, Kind, Packet, packed_mac
 from seamless.protocol.inventory import Interface
 
 K = TypeVar("K")
@@ -62,7 +62,7 @@ class Lore:
     def adopt(self, interfaces: Iterable[Interface]) -> None:
         for interface in interfaces:
             for address in interface.addresses:
-                self.addresses[bytes.fromhex(interface.mac.replace(":", "")), address.partition("/")[0]] = False
+                self.addresses[packed_mac(interface.mac), address.partition("/")[0]] = False
 
     def note_request(self, link: bytes, packet: Packet) -> None:
         put(self.requests, (link, block_of(packet.destination)), packet, _MOST_REQUESTS)

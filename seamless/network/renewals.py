@@ -8,7 +8,7 @@ import math
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from seamless.network import dhcp
 from seamless.network.diversion import Diversion
@@ -36,21 +36,21 @@ class Renewals:
             guess = dhcp.Lease(mac, place[1], dhcp.identity(b"\1" + nic.mac) if self._tries[place] % 2 else "")
             yield place, leases.get((mac, place[1]), guess)
 
-    def send_due(self, nics: Sequence[Diversion], on_failure: Callable[[str], None]) -> float:
-        """Returns the seconds until it is to be called again."""
-        now, next_at = time.monotonic(), math.inf
+    def send_due(self, nics: Sequence[Diversion]) -> tuple[float, list[str]]:
+        """Returns the seconds until it is to be called again, and the failures to tell of."""
+        now, next_at, failures = time.monotonic(), math.inf, []
         for nic in nics:
             for place, lease in self._leases(nic):
                 if self._lore.renew_at.get(place, now) <= now:
                     if self._tries[place] == _TRIES_BEFORE_ALARM and lease in self._lore.leases.values():
-                        on_failure(f"no DHCP server renews its lease of {lease.address}; the daemon keeps trying")
+                        failures.append(f"no DHCP server renews its lease of {lease.address}; the daemon keeps trying")
                     put(self._sent, serial := secrets.randbits(32), (place, lease), 2 * _MOST_ADDRESSES)
                     nic.to_network(dhcp.renewal(place[0], lease, serial))
                     seconds = min(_FIRST_RETRY_SECONDS << min(self._tries[place], 10), _LONGEST_SECONDS)
                     put(self._lore.renew_at, place, now + seconds)
                     self._tries[place] += 1
                 next_at = min(next_at, self._lore.renew_at[place])
-        return next_at - now
+        return next_at - now, failures
 
     def takes(self, packet: Packet) -> bool:
         """Whether it answers a request of the gate's."""
