@@ -1,4 +1,4 @@
-"""DHCP's messages (RFC 2131), as far as a renewal needs them."""
+"""DHCPv4's messages (RFC 2131), as far as a renewal needs them."""
 
 import contextlib
 import socket
@@ -7,21 +7,23 @@ from dataclasses import dataclass
 
 from seamless.network.frames import Kind, Packet, ip_packet, packed
 
+SERIAL_BITS = 32
 _HEADER = struct.Struct("!BBBxI4x4s12x6s202x4s")  # op, htype, hlen, xid, ciaddr, chaddr and the cookie
 _COOKIE = bytes.fromhex("63825363")
 _SERVER_PORT, _CLIENT_PORT = 67, 68
 _HOSTNAME, _REQUESTED, _SECONDS, _TYPE, _VENDOR, _CLIENT_ID, _FQDN, _END = 12, 50, 51, 53, 60, 61, 81, 255
-_REQUEST, _ACK, _NAK = b"\3", b"\5", b"\6"
+_DISCOVER, _REQUEST, _ACK, _NAK = b"\1", b"\3", b"\5", b"\6"
 _LEAST_BYTES = 300
 
 
 @dataclass(frozen=True)
 class Lease:
-    """The journal stores this."""
+    """Of either family. The journal stores this."""
 
     mac: str
     address: str
     identity: str = ""  # the options by which the server knows the client, in hexadecimal
+    source: str = ""  # the link-local address of a DHCPv6 client
 
 
 def _encoded(options: dict[int, bytes]) -> bytes:
@@ -33,7 +35,7 @@ def identity(client_id: bytes, hostname: str = "") -> str:
 
 
 def _read(packet: Packet, port: int) -> tuple[int, bytes, bytes, dict[int, bytes]] | None:
-    if packet.kind is Kind.UDP and packet.destination_port == port:
+    if packet.kind is Kind.UDP and packet.destination_port == port and ":" not in packet.source:
         with contextlib.suppress(struct.error):
             *_, serial, address, mac, cookie = _HEADER.unpack_from(packet.payload)
             options, rest = {}, packet.payload[_HEADER.size :]
@@ -54,6 +56,14 @@ def requested_lease(packet: Packet) -> Lease | None:
     return None
 
 
+def is_discovery(packet: Packet) -> bool:
+    return bool((message := _read(packet, _SERVER_PORT)) and message[3].get(_TYPE) == _DISCOVER)
+
+
+def describe(lease: Lease) -> str:
+    return lease.address
+
+
 def renewal(link: bytes, lease: Lease, serial: int) -> bytes:
     """It is broadcast, as in the state REBINDING, so that the server need not be known."""
     header = _HEADER.pack(1, 1, 6, serial, packed(lease.address), link[:6], _COOKIE)
@@ -63,8 +73,12 @@ def renewal(link: bytes, lease: Lease, serial: int) -> bytes:
     return b"\xff" * 6 + link + ip_packet(socket.IPPROTO_UDP, lease.address, "255.255.255.255", datagram)
 
 
-def answer(packet: Packet) -> tuple[int, int] | None:
-    """The request's serial number, and the seconds granted: 0 for a refusal."""
-    if (message := _read(packet, _CLIENT_PORT)) and (kind := (options := message[3]).get(_TYPE)) in (_ACK, _NAK):
-        return message[0], int.from_bytes(options.get(_SECONDS, b"")[:4]) if kind == _ACK else 0
-    return None
+def answered_serial(packet: Packet) -> int | None:
+    message = _read(packet, _CLIENT_PORT)
+    return message[0] if message and message[3].get(_TYPE) in (_ACK, _NAK) else None
+
+
+def granted_seconds(reply: Packet, lease: Lease) -> int:
+    """0 for a refusal."""
+    options = message[3] if (message := _read(reply, _CLIENT_PORT)) else {}
+    return int.from_bytes(options.get(_SECONDS, b"")[:4]) if options.get(_TYPE) == _ACK else 0

@@ -187,7 +187,10 @@ def ip_packet(
     """With its EtherType before it, and the body's checksum filled in."""
     addresses, at = packed(source) + packed(destination), _CHECKSUM_AT.get(protocol, 2)
     pseudo_header = b"" if protocol == socket.IPPROTO_ICMP else addresses + struct.pack("!HH", protocol, len(body))
-    body = body[:at] + _checksum(pseudo_header + body) + body[at + 2 :]
+    checksum = _checksum(pseudo_header + body)
+    if protocol == socket.IPPROTO_UDP and not any(checksum):  # That would mean none, which IPv6 forbids.
+        checksum = b"\xff\xff"
+    body = body[:at] + checksum + body[at + 2 :]
     if alerts_routers:
         protocol, body = socket.IPPROTO_HOPOPTS, bytes([protocol, 0, 5, 2, 0, 0, 1, 0]) + body
     if ":" in source:

@@ -17,6 +17,7 @@ from seamless.network.frames import FIN, RST, URG, Flow, Kind, Packet, parse
 from seamless.network.guards import Guards
 from seamless.network.hold import MOST_FRAMES, Held, Hold
 from seamless.network.lore import Lore, Place
+from seamless.network.offers import Offers
 from seamless.network.plan import Rules
 from seamless.network.questions import Questions
 from seamless.network.renewals import Renewals
@@ -43,6 +44,7 @@ class Gate:
     ) -> None:
         self.lore = lore = lore or Lore()
         self._heartbeats, self._renewals = HeartbeatMeter(heartbeat_max_bytes), Renewals(lore)
+        self._offers = Offers(self._renewals)
         self._on_activity = on_activity
         self._lock = threading.Lock()
         self._hold = Hold()
@@ -212,8 +214,12 @@ class Gate:
         with self._lock:
             if self._renewals.takes(packet):
                 return
+            held = Held(nic, packet)
+            if self.guards.rules.is_blind and self.guards.is_asleep and (objection := self._offers.objection(held)):
+                nic.to_network(objection)
+                return
             self.guards.note_arrival(packet)
-            self._admit(Held(nic, packet))
+            self._admit(held)
 
     def _token(self, flow: Flow) -> str | None:
         socket = self.guards.rules.socket_for(flow) if flow.protocol == "udp" else flow

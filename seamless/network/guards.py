@@ -93,6 +93,7 @@ class Guards:
 
     def note_arrival(self, packet: Packet) -> None:
         """Once for each frame from the network."""
+        self.lore.hear_network(packet)
         if packet.kind is Kind.TCP:
             self._knocks.follow(packet.inbound_flow(), packet, to_vm=True)
             if packet.length and self.is_asleep and not self.rules.ignores(packet.source):

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from seamless.network import replies
+from seamless.network import dhcp6, replies
 from seamless.network.dhcp import Lease, requested_lease
 from seamless.network.frames import Flow, Kind, Packet, packed_mac
 from seamless.protocol.inventory import Interface
 
 K = TypeVar("K")
 V = TypeVar("V")
-_MOST_ENTRIES, _MOST_REQUESTS, _MOST_LEASES = 4096, 8, 8
+_MOST_ENTRIES, _MOST_REQUESTS, _MOST_LEASES = 4096, 8, 16
 Place = tuple[bytes, str]  # a link, and an address or a block of them
 
 
@@ -51,6 +51,7 @@ class Lore:
     sources: dict[Place, None] = field(default_factory=dict)  # of its latest packets, which it may only have passed on
     talks: dict[Flow, Talk] = field(default_factory=dict)
     leases: dict[tuple[str, str], Lease] = field(default_factory=dict)  # by MAC address and address
+    clients: dict[int, dhcp6.Client] = field(default_factory=dict)  # by the serial numbers of its DHCPv6 questions
     renew_at: dict[Place, float] = field(default_factory=dict)
 
     def forget_answers(self) -> list[Place]:
@@ -81,15 +82,33 @@ class Lore:
             self.note_lease(lease)
         elif packet.kind in (Kind.TCP, Kind.UDP):
             put(self.sources, (link, packet.source), None, _MOST_REQUESTS)
+            if packet.destination_port == dhcp6.SERVER_PORT:
+                self._hear_dhcp6_client(packet)
         for group in replies.reported_groups(packet):
             put(self.groups.get(link) or put(self.groups, link, {}, _MOST_REQUESTS), group, None, _MOST_ENTRIES // 16)
+
+    def _hear_dhcp6_client(self, packet: Packet) -> None:
+        if question := dhcp6.question(packet):
+            put(self.clients, *question, _MOST_REQUESTS)
+        for lease in dhcp6.requested_leases(packet):
+            self.note_lease(lease)
+        for lease in dhcp6.returned_leases(packet):
+            self.leases.pop((lease.mac, lease.address), None)
+
+    def hear_network(self, packet: Packet) -> None:
+        """Only a reply to the guest's own question is believed."""
+        if (serial := dhcp6.answered_serial(packet)) is not None and (client := self.clients.get(serial)):
+            for lease in dhcp6.granted_leases(packet, client):
+                self.note_lease(lease)
 
     def talk(self, flow: Flow) -> Talk:
         return put(self.talks, flow, self.talks.get(flow) or Talk())
 
     def overhear(self, packet: Packet, to_vm: bool, at: float) -> None:
         """While the VM is awake, and has no gate."""
-        if not to_vm:
+        if to_vm:
+            self.hear_network(packet)
+        else:
             self.hear_vm(packet)
         if packet.length and not packet.multicast:
             talk = self.talk(packet.inbound_flow() if to_vm else packet.outbound_flow())

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from ipaddress import IPv4Network, IPv6Network
 from typing import NamedTuple
 
+from seamless.network.dhcp6 import CLIENT_PORT, SERVER_PORT
 from seamless.network.frames import ACK, RST, SYN
 
 INSTRUCTION = struct.Struct("HBBI")  # struct sock_filter
 _SNAP_BYTES = 160  # the longest headers, and the first bytes of a payload
-DHCP_BYTES = 600
+DHCP_BYTES = 1514
 _MAX_NETWORKS = 64  # the kernel bounds a program's size; the reader of the watch ignores any further ones
 
 _LOAD_WORD, _LOAD_HALF, _LOAD_BYTE, _LOAD_WORD_AT_X, _LOAD_BYTE_AT_X = 0x20, 0x28, 0x30, 0x40, 0x50
@@ -33,7 +34,7 @@ _DROP, _KEEP = _Op(_RETURN, 0), _Op(_RETURN, _SNAP_BYTES)
 def noise_filter(ignored: Sequence[IPv4Network | IPv6Network]) -> bytes:
     """Drops what can never be use: multicast, all but IP, ICMP, ignored peers, and a scan's SYNs and refusals.
 
-    DHCP's requests are kept whole, as they tell how a lease can be renewed.
+    DHCP's requests and DHCPv6's replies are kept whole, as they tell how a lease can be renewed.
     """
     ignored = ignored[:_MAX_NETWORKS]
     ipv4 = [
@@ -46,10 +47,23 @@ def noise_filter(ignored: Sequence[IPv4Network | IPv6Network]) -> bytes:
         _Op(_SET_X, 40),
         *_judge_transport(protocol_at=_IP + 6, icmp=socket.IPPROTO_ICMPV6),
     ]
-    dhcp = (_Op(_LOAD_WORD, _IP + 20), *_when(_IF_EQUAL, 68 << 16 | 67, _Op(_RETURN, DHCP_BYTES)))
+    whole = _Op(_RETURN, DHCP_BYTES)
+    dhcp = (_Op(_LOAD_WORD, _IP + 20), *_when(_IF_EQUAL, 68 << 16 | 67, whole))
+    # Other machines' requests are flooded to the VM too, and some clients send from another port.
+    request6 = _if_to_port6(SERVER_PORT, whole)
+    dhcp6 = (
+        _Op(_LOAD_WORD, _PACKET_TYPE),
+        _Op(_IF_EQUAL, socket.PACKET_OUTGOING, skip_if_true=len(request6)),
+        *request6,
+        _Op(_LOAD_BYTE, 0),
+        *_when(_IF_ANY_BIT, 1, _DROP),
+        *_if_to_port6(CLIENT_PORT, whole),
+    )
     program = [
         _Op(_LOAD_HALF, 12),
         *_when(_IF_EQUAL, 0x0800, _Op(_LOAD_BYTE, _IP + 9), *_when(_IF_EQUAL, socket.IPPROTO_UDP, *dhcp)),
+        _Op(_LOAD_HALF, 12),
+        *_when(_IF_EQUAL, 0x86DD, _Op(_LOAD_BYTE, _IP + 6), *_when(_IF_EQUAL, socket.IPPROTO_UDP, *dhcp6)),
         _Op(_LOAD_BYTE, 0),
         *_when(_IF_ANY_BIT, 1, _DROP),
         _Op(_LOAD_HALF, 12),
@@ -65,6 +79,10 @@ def noise_filter(ignored: Sequence[IPv4Network | IPv6Network]) -> bytes:
 def _when(test: int, constant: int, *body: _Op) -> list[_Op]:
     # A conditional jump spans at most 255 instructions, and a plain one any number.
     return [_Op(test, constant, skip_if_true=1), _Op(_JUMP, len(body)), *body]
+
+
+def _if_to_port6(port: int, *body: _Op) -> list[_Op]:
+    return [_Op(_LOAD_HALF, _IP + 42), *_when(_IF_EQUAL, port, *body)]
 
 
 def _drop_peers(networks: Sequence[IPv4Network | IPv6Network], source_at: int, destination_at: int) -> list[_Op]:

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seamless.network import dhcp, exchanges, questions, renewals, replies
+from seamless.network import dhcp, exchanges, offers, questions, renewals, replies
 from seamless.network.exchanges import KeepaliveLimits
 from seamless.network.frames import ACK, PSH, SYN, Kind, ip_packet, parse
 from seamless.network.gate import Gate
@@ -186,6 +186,25 @@ def test_a_lease_is_renewed_as_the_guest_asked_for_it_and_a_failure_is_told(benc
     for _ in range(10):
         bench.gate.renew_leases([bench], failures.append)
     assert failures == [f"no DHCP server renews its lease of {VM}; the daemon keeps trying"]
+
+
+def test_a_ping_is_answered_against_its_firewall_only_while_a_server_may_be_checking(bench, monkeypatch):
+    request = dhcp.renewal(PEER_MAC, dhcp.Lease("", PEER), 1)
+    discovery = request.replace(b"\x35\1\3", b"\x35\1\1")
+
+    def answers(*frames):
+        bench.network.clear()
+        bench.arrive(*frames)
+        return len(bench.network)
+
+    bench.arrive(ASKED, ping())
+    assert bench.run()
+    assert (answers(request, ping()), answers(discovery, ping()), answers(ping(vm="192.0.2.11"))) == (0, 1, 0)
+    with monkeypatch.context() as later:
+        later.setattr(offers, "_CHECK_SECONDS", 0)
+        assert answers(ping()) == 0
+    bench.gate.lore.note_lease(dhcp.Lease(VM_MAC.hex(":"), VM))
+    assert answers(discovery, ping()) == 0
 
 
 SAMPLES = (
