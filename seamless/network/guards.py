@@ -105,7 +105,7 @@ class Guards:
         self._conversations.repeats_acknowledgement(packet)
         if self.questions.is_sought(packet):
             self.questions.note_found(held)
-        verdict = self.rules.judge(packet, ()) if self.is_watching and packet.frame[:6] == held.nic.mac else None
+        verdict = self._judge(packet, ()) if self.is_watching and packet.frame[:6] == held.nic.mac else None
         if verdict is Verdict.WAKE:
             self._watch(packet, packet.inbound_flow(), packet.describe())
         elif verdict is Verdict.ASK and not self._conversations.answers_guest(packet):
@@ -131,14 +131,21 @@ class Guards:
         if self.is_watching and packet.kind is Kind.TCP and not self._exchanges.has(flow):
             self._watch(packet, flow, f"TCP data from the guest to {flow.peer} port {flow.peer_port}")
 
+    def _judge(self, packet: Packet, answered: Collection[Flow]) -> Verdict:
+        """A datagram is no question if a process answered on its flow before this park. It may be a keep-alive."""
+        verdict = self.rules.judge(packet, answered)
+        return Verdict.WAKE if verdict is Verdict.ASK and self.lore.is_served(packet) else verdict
+
     def _judge_answer(self, packet: Packet, flow: Flow) -> None:
-        was_asked, peer = self.questions.is_answered_by(packet), f"{flow.peer} port {flow.peer_port}"
+        asked, peer = self.questions.answered_by(packet), f"{flow.peer} port {flow.peer_port}"
         if self.rules.is_blind and packet.flags & (SYN | ACK) == SYN | ACK and not self.rules.is_background(flow):
             if not self._knocks.add(flow, time.monotonic()):
                 self._on_activity(f"TCP connection from {peer} to port {flow.port}")
         elif packet.length and (question := self._exchanges.judge_answer(packet)):
             self._on_activity(question.describe())
-        elif was_asked and packet.kind is Kind.UDP and flow not in self._conversations.sent:
+        elif asked and packet.kind is Kind.UDP and flow not in self._conversations.sent:
+            self.lore.note_payload(asked.packet, to_vm=True, at=(now := time.monotonic()))
+            self.lore.note_payload(packet, to_vm=False, at=now)
             self._on_activity(f"UDP data from {peer} to port {flow.port}")
 
     def _wake_for_knock(self, latest_at: float) -> None:
@@ -181,7 +188,7 @@ class Guards:
             return
         if not reply and packet.kind is Kind.TCP and self.rules.ignores(packet.source):
             reply = self._answer_ignored(packet)
-        verdict = self.rules.judge(packet, self._conversations.sent)
+        verdict = self._judge(packet, self._conversations.sent)
         if reply:
             nic.to_network(reply)
         elif verdict is Verdict.SINK:

@@ -15,6 +15,7 @@ from seamless.protocol.inventory import Interface
 K = TypeVar("K")
 V = TypeVar("V")
 _MOST_ENTRIES, _MOST_REQUESTS, _MOST_LEASES = 4096, 8, 16
+_ANSWER_SECONDS = 0.5  # What comes later may only be the guest's own rhythm.
 Place = tuple[bytes, str]  # a link, and an address or a block of them
 
 
@@ -38,6 +39,8 @@ class Talk:
 
     at: float = float("-inf")  # of a payload in either direction
     peer_bytes: int = 0  # of the peer's last payload
+    peer_at: float = float("-inf")  # of the last that was noted here
+    is_answered: bool = False  # that one, by the VM
     keepalive: tuple[int, int, float] | None = None  # the last: its size, its answer's, and the silence before it
 
 
@@ -78,6 +81,8 @@ class Lore:
                 put(self.addresses, (link, claim[0]), claim[1])
         elif replies.is_ping_reply(packet):
             put(self.pings, (packet.destination, packet.source), (True, float("inf")))
+        elif refused := replies.refused_by(packet):
+            self.talks.pop(refused.inbound_flow(), None)
         elif lease := requested_lease(packet):
             self.note_lease(lease)
         elif packet.kind in (Kind.TCP, Kind.UDP):
@@ -104,6 +109,18 @@ class Lore:
     def talk(self, flow: Flow) -> Talk:
         return put(self.talks, flow, self.talks.get(flow) or Talk())
 
+    def note_payload(self, packet: Packet, to_vm: bool, at: float) -> None:
+        talk = self.talk(packet.inbound_flow() if to_vm else packet.outbound_flow())
+        talk.at = at
+        if to_vm:
+            talk.peer_at, talk.peer_bytes, talk.is_answered = at, packet.length, False
+        elif at - talk.peer_at < _ANSWER_SECONDS:
+            talk.is_answered = True
+
+    def is_served(self, packet: Packet) -> bool:
+        """Whether it is a datagram on a flow on which the VM answers."""
+        return packet.kind is Kind.UDP and self.talks.get(packet.inbound_flow(), Talk()).is_answered
+
     def overhear(self, packet: Packet, to_vm: bool, at: float) -> None:
         """While the VM is awake, and has no gate."""
         if to_vm:
@@ -111,5 +128,4 @@ class Lore:
         else:
             self.hear_vm(packet)
         if packet.length and not packet.multicast:
-            talk = self.talk(packet.inbound_flow() if to_vm else packet.outbound_flow())
-            talk.at, talk.peer_bytes = at, packet.length if to_vm else talk.peer_bytes
+            self.note_payload(packet, to_vm, at)

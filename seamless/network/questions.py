@@ -106,14 +106,15 @@ class Questions:
             put(self._sought, packet.destination, time.monotonic(), _MOST_HINTS)
         return False
 
-    def is_answered_by(self, packet: Packet) -> bool:
+    def answered_by(self, packet: Packet) -> Held | None:
         key: Hashable = (packet.destination, packet.source) if replies.is_ping_reply(packet) else packet.outbound_flow()
         if refused := replies.refused_by(packet):
             count, at = self._refusals.get(refused.source, (0, -math.inf))
             count = count + 1 if time.monotonic() - at < _SCAN_SECONDS else 1
             put(self._refusals, refused.source, (count, time.monotonic()), _MOST_QUESTIONS)
             key = refused.inbound_flow()
-        return any([self._open.pop(key, None), self._marked.pop(key, None)])
+        late, marked = self._open.pop(key, None), self._marked.pop(key, None)
+        return late or marked
 
     def settle(self) -> list[Packet] | None:
         """None while the guest may yet answer. Then the packets that it may have taken without a word."""

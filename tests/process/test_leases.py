@@ -12,6 +12,8 @@ from seamless.lab import layout, network
 from seamless.lab.clients import client_socket
 from seamless.linux import libc
 from seamless.linux.programs import run
+from seamless.network import dhcp, dhcp6
+from seamless.network.frames import packed_mac
 from tests.driving import eventually
 from tests.nftables import dropping
 from tests.unit.network.dhcp_samples import DUID, RAPID_COMMIT, REQUEST, SOLICIT, message6, option, options_of
@@ -37,9 +39,8 @@ class Dnsmasq:
 
     def lease(self, address):
         """Its end, MAC address or IAID, address, name and identifier. The file is rewritten in place."""
-        return eventually(lambda: [each for each in self._leases.read_text().splitlines() if address in each])[
-            0
-        ].split()
+        lines = eventually(lambda: [each for each in self._leases.read_text().splitlines() if address in each])
+        return lines[0].split()
 
     def stop(self):
         if self._process:
@@ -128,6 +129,18 @@ def test_a_dhcpv6_address_is_rebound_even_after_a_restart_of_the_daemon(bare, dn
     assert dnsmasq.lease(LEASED6)[1:] == granted
     eventually(bare.is_paused)
     assert not bare.events("woke")
+
+
+def test_dnsmasq_takes_a_rebind_that_is_made_from_its_own_records(bare, dnsmasq):
+    dnsmasq.start(RANGE6)
+    lease_ipv6(bare, is_rapid=True)
+    end, *granted = dnsmasq.lease(LEASED6)
+    lease = dhcp.Lease(bare.station.mac, LEASED6, dhcp6.identity(DUID, 7, LEASED6))
+    time.sleep(2)
+    with libc.in_network(layout.netns_path(bare.namespace)), socket.socket(socket.AF_PACKET, socket.SOCK_RAW) as wire:
+        wire.sendto(dhcp6.renewal(packed_mac(lease.mac), lease, 1), ("eth0", 0))
+    eventually(lambda: dnsmasq.lease(LEASED6)[0] > end, 30, dnsmasq.log)
+    assert dnsmasq.lease(LEASED6)[1:] == granted
 
 
 @pytest.mark.network

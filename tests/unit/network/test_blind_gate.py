@@ -134,6 +134,19 @@ def test_a_keepalive_whose_peer_misses_the_last_answer_wakes_it(bench, monkeypat
     assert len(bench.activity) == 1
 
 
+@pytest.mark.parametrize("since", ["nothing", "a refusal", "silence"])
+def test_a_datagram_is_a_question_unless_its_flow_was_last_answered(bench, since):
+    lore, datagram = bench.gate.lore, parse(udp(1194))
+    lore.overhear(datagram, True, -100)
+    lore.overhear(parse(udp(1194, out=True)), False, -100)
+    if since == "a refusal":
+        bench.gate.from_vm(bench, replies.refusal(datagram))
+    elif since == "silence":
+        lore.overhear(datagram, True, -50)
+    bench.arrive(udp(1194, bytes(500)))
+    assert (len(bench.activity), len(bench.upkeep)) == ((1, 0) if since == "nothing" else (0, 1))
+
+
 def test_one_refusal_is_no_scan(bench):
     bench.arrive(closed := udp(137))
     bench.gate.run_briefly()
