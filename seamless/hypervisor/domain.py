@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from xml.etree.ElementTree import fromstring
 
 import libvirt
 import libvirt_qemu
@@ -13,6 +14,7 @@ import libvirt_qemu
 from seamless.hypervisor.domain_xml import has_lock_manager, has_metadata, read_hardware
 from seamless.hypervisor.machine import Hardware, KnownLease, Listed
 from seamless.hypervisor.qemu_agent import LibvirtQemuAgent
+from seamless.hypervisor.viewers import count_viewers
 from seamless.linux import procfs
 from seamless.protocol.errors import SeamlessError, UnknownVm
 
@@ -172,7 +174,7 @@ class Domain:
 
     def leases(self) -> list[KnownLease]:
         with contextlib.suppress(SeamlessError, ValueError), self._domain("get the leases of") as domain:
-            macs = {nic.mac for nic in self.hardware().nics}
+            macs = {each.get("address") for each in fromstring(domain.XMLDesc()).iterfind("devices/interface/mac")}
             networks = domain.connect().listAllNetworks(libvirt.VIR_CONNECT_LIST_NETWORKS_ACTIVE)
             return [
                 KnownLease(
@@ -180,12 +182,18 @@ class Domain:
                     each["ipaddr"],
                     bytes.fromhex((each["clientid"] or "").replace(":", "")),
                     each["hostname"] or "",
+                    int(each["iaid"] or 0),
                 )
                 for network in networks
                 for each in network.DHCPLeases()
-                if each["mac"] in macs and each["type"] == libvirt.VIR_IP_ADDR_TYPE_IPV4
+                if each["mac"] in macs
             ]
         return []
+
+    def viewers(self) -> int:
+        with contextlib.suppress(OSError), self._domain("describe") as domain:  # The VM has ended.
+            return count_viewers(domain.XMLDesc(), self._pid())
+        return 0
 
     def qemu_agent(self) -> LibvirtQemuAgent:
         return LibvirtQemuAgent(self._hypervisor.uri, self._uuid, self._agents_turn)

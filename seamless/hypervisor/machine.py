@@ -49,6 +49,7 @@ class KnownLease:
     address: str
     client_id: bytes
     hostname: str
+    iaid: int = 0  # of an IPv6 address
 
 
 class QemuAgent(Protocol):
@@ -86,7 +87,10 @@ class Machine(Protocol):
         """Read and written since its QEMU started."""
 
     def leases(self) -> list[KnownLease]:
-        """Of IPv4 addresses, from the hypervisor's own DHCP servers. Never raises."""
+        """From the hypervisor's own DHCP servers. Never raises."""
+
+    def viewers(self) -> int:
+        """Connections to the running VM's graphical console, apart from those that libvirt has handed to it."""
 
     def qemu_agent(self) -> QemuAgent: ...
 

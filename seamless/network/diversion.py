@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable
 
 from seamless.network import taps
+from seamless.network.frames import packed_mac
 from seamless.protocol.nic import Nic
 
 _SOL_PACKET, _PACKET_QDISC_BYPASS = 263, 20
@@ -19,7 +20,7 @@ class Diversion(abc.ABC):
 
     def __init__(self, nic: Nic, vm_uuid: str) -> None:
         self.nic = nic
-        self.mac = bytes.fromhex(nic.mac.replace(":", ""))
+        self.mac = packed_mac(nic.mac)
         suffix = hashlib.sha256(f"{vm_uuid} {nic.mac}".encode()).hexdigest()[:11]
         self.outer_name, self.inner_name = (prefix + suffix for prefix in TAP_PREFIXES)
         self.outer = self.inner = -1

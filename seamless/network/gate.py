@@ -81,6 +81,11 @@ class Gate:
     def attach_sink(self, nic: Diversion, send: Callable[[bytes], None]) -> None:
         self._sinks[nic] = send
 
+    def detach_sinks(self) -> None:
+        with self._lock:
+            self._sinks.clear()
+            self.sink_seeks.clear()
+
     def dismiss_sink(self) -> None:
         """A frame of its own would draw the VM's traffic back to the gate."""
         with self._lock:

@@ -14,7 +14,7 @@ from seamless.sink.image import SUITE
 from tests.driving import supervisor_stopped
 from tests.vm.real_vm import RealVm, add_qemu_agent, lab, remove_agent
 
-PACKAGES = ("busybox-static", "dropbear-bin", "qemu-guest-agent", "xrdp")
+PACKAGES = ("busybox-static", "dropbear-bin", "qemu-guest-agent", "util-linux-extra", "xrdp")  # with `hwclock`
 LEASE_SECONDS = 120
 VNC = layout.RUN / "vnc.sock"
 

@@ -2,18 +2,21 @@
 
 import os
 import re
+import signal
 import socket
 import subprocess
+import sys
 import time
 
 import pytest
 
-from seamless.lab import network
+from seamless.lab import layout, network
 from tests.bare_vm.conftest import VNC
 from tests.driving import eventually, on_client, read_exactly
 from tests.vm.real_vm import seamless, virsh
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
+DAEMON = f'exec "$0" -Pm seamless daemon --config {layout.CONFIG} >>{layout.LOGS}/daemon.log 2>&1'
 KEEPALIVES = ("-oServerAliveInterval=15", "-oServerAliveCountMax=2")
 
 
@@ -21,6 +24,14 @@ def is_asleep(vm):
     """It is let run now and then."""
     eventually(vm.is_paused, 10, vm.status)
     return vm.status().state == "parked"
+
+
+def restart_daemon(vm):
+    """Its supervisor is stopped, to keep Docker so."""
+    with vm.api.keep_awake(vm.name):
+        os.kill(layout.service_pid("daemon"), signal.SIGKILL)
+    subprocess.run([*layout.on_host(), "setsid", "--fork", "sh", "-c", DAEMON, sys.executable], check=True)
+    eventually(vm.answers)
 
 
 def lease_ends(vm):
@@ -62,9 +73,15 @@ def test_a_guest_with_frozen_file_systems_is_not_parked(vms):
 def test_opening_a_console_wakes_it_and_a_viewer_keeps_it_from_being_paused(vms):
     vm = vms[2]
     vm.park()
-    terminal = virsh("ttyconsole", vm.name)
-    os.close(os.open(terminal, os.O_RDWR | os.O_NOCTTY))  # as libvirtd does for `virsh console`
-    assert vm.woke() == "somebody at its console"
+    keyboard, terminal = os.openpty()
+    console = ("setsid", "--ctty", "virsh", "--connect", layout.LIBVIRT_URI, "console", vm.name)
+    with open(keyboard, "wb", 0) as keys, open(terminal) as stdin, subprocess.Popen(console, stdin=stdin) as process:
+        try:
+            assert vm.woke() == "somebody at its console"
+            keys.write(b"\x1d")
+            process.wait(30)
+        finally:
+            process.kill()
     vm.park()
     with socket.socket(socket.AF_UNIX) as viewer:
         viewer.connect(str(VNC))
@@ -74,6 +91,9 @@ def test_opening_a_console_wakes_it_and_a_viewer_keeps_it_from_being_paused(vms)
         read_exactly(viewer, 4)
         viewer.sendall(b"\1")
         assert vm.woke() == "somebody at its graphical console"
+        assert "a VNC or SPICE viewer is open" in seamless("park", vm.name).stderr
+        restart_daemon(vm)
+        assert "a VNC or SPICE viewer is open" in seamless("park", vm.name).stderr
         vm.policy(idle_after="10s", backoff_max="0")
         eventually(lambda: vm.status().is_squeezed, 90, lambda: vm.api.why(vm.name))
     eventually(lambda: len(vm.events("parked")) == 3, 90, lambda: vm.api.why(vm.name))

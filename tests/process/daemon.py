@@ -85,6 +85,9 @@ class Namespace:
     def disk_bytes(self):
         return 0
 
+    def viewers(self):
+        return 0
+
     def leases(self):
         return []
 

@@ -14,7 +14,7 @@ from seamless.lab import layout
 from seamless.linux.programs import run
 from seamless.protocol.api import STRATEGIES
 from seamless.protocol.guest import ABANDONED_SECONDS
-from tests.driving import ask, eventually, read_until, supervisor_stopped
+from tests.driving import ask, eventually, on_client, read_until, supervisor_stopped
 from tests.leaks import assert_nothing_left, leftovers
 from tests.process.host import RUN
 from tests.process.points import park_points, wake_points
@@ -189,6 +189,9 @@ def test_a_failed_restore_makes_a_guard_and_the_client_hears_nothing(host, vm):
         for path in cached:
             path.chmod(0o500)
     assert "criu restore ended with status 1" in vm.gateway("python3").reason
+    assert (vm.status().sink_bytes, run("docker", "--host", layout.DOCKER_HOST, "ps", "-q")) == (0, "")
+    assert " 0% packet loss" in on_client("ping", "-c2", "-i0.2", vm.station.ipv4)
+    vm.stays_parked()
     assert ask(link, "n 0") == "0"
 
 

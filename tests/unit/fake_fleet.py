@@ -117,6 +117,9 @@ class Machine:
     def hardware(self):
         return Hardware(self._uuid, 0, self.memory_bytes(), (), "", False)
 
+    def viewers(self):
+        return 0
+
     def revision(self):
         return 0
 

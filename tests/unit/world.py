@@ -101,6 +101,9 @@ class Machine(Part):
         self.left_bytes = left_bytes
         self.world.point("libvirt.balloon")
 
+    def viewers(self):
+        return 0
+
     def leases(self):
         return []
 

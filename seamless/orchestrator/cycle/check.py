@@ -58,6 +58,10 @@ def _check_pause(host: Host, vm: Vm, hardware: Hardware, settings: VmSettings) -
     strategy = STRATEGIES[settings.strategy]
     if obstacle := hardware.network_obstacle or hardware.pause_obstacle:
         raise Refused(obstacle)
+    if vm.has_viewer():
+        raise Refused(
+            "a VNC or SPICE viewer is open, and a paused VM would drop its input; close it, or use --strategy squeeze"
+        )
     if hardware.save_obstacle and strategy.ends_qemu:
         raise Refused(f"it cannot be saved to disk, as {hardware.save_obstacle}; use --strategy swap")
     for diversion in host.diversions(hardware):

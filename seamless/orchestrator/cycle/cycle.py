@@ -56,6 +56,12 @@ class Vm:
     def clock_lag(self, journal: Journal) -> ClockLag:
         return ClockLag(journal, self.uuid, self.name, self.signs)
 
+    def has_viewer(self) -> bool:
+        """They are counted once, and from then on the hypervisor's events are followed."""
+        if self.signs.viewers is None:
+            self.signs.viewers = self.machine.viewers()
+        return bool(self.signs.viewers)
+
     def guest(self, hardware: Hardware, kind: str = "", afresh: bool = False) -> Guest:
         """The one place that decides what kind of guest it is, unless a park has done so."""
         if kind == AgentGuest.kind or not (kind or self.agent.is_missing(hardware, afresh)):

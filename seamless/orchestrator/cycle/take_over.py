@@ -5,6 +5,7 @@ import socket
 
 from seamless.hypervisor.machine import Hardware, Machine
 from seamless.network.diversion import TAP_PREFIXES
+from seamless.network.frames import packed_mac
 from seamless.network.plan import NO_PLAN, flow_of
 from seamless.orchestrator.cycle.cycle import Cycle, Vm
 from seamless.orchestrator.cycle.host import Host
@@ -34,7 +35,7 @@ def take_over(cycle: Cycle) -> None:
     gate.lore.adopt(record.interfaces)
     for lease in record.leases:
         gate.lore.note_lease(lease)
-        gate.lore.addresses[bytes.fromhex(lease.mac.replace(":", "")), lease.address] = False
+        gate.lore.addresses[packed_mac(lease.mac), lease.address] = False
     gate.sleep()
     gate.tend(cycle.traffic.nics, record.quiet)
     for group in record.groups:

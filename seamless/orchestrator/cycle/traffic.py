@@ -57,18 +57,30 @@ class Traffic:
         return answer_probe(packet, probe.http_status, probe.http_body) if probe else None
 
     def open(self) -> None:
-        self.pump = self.pump or Pump(self._vm_name)
+        pump = self.pump = self.pump or Pump(self._vm_name)
         for nic in self.nics:
             if nic.outer < 0:
                 nic.open()
-                self.pump.add(nic.outer, functools.partial(self.gate.from_network, nic))
-                self.pump.add(nic.inner, functools.partial(self.gate.from_vm, nic))
+                self._serve(pump, nic)
+
+    def _serve(self, pump: Pump, nic: Diversion) -> None:
+        pump.add(nic.outer, functools.partial(self.gate.from_network, nic))
+        pump.add(nic.inner, functools.partial(self.gate.from_vm, nic))
 
     def connect_sink(self, wires: Mapping[str, Wire]) -> None:
         for nic in self.nics:
             if self.pump and (wire := wires.get(nic.nic.mac)):
                 self.gate.attach_sink(nic, wire.send)
                 self.pump.add(wire.fileno(), functools.partial(self._from_sink, nic, wire))
+
+    def disconnect_sink(self) -> None:
+        """Nobody reads or writes its wires afterwards. The VM's frames wait in their taps for the new pump."""
+        self.gate.detach_sinks()
+        if old := self.pump:
+            self.pump = Pump(self._vm_name)
+            old.close()
+            for nic in self.nics:
+                self._serve(self.pump, nic)
 
     def _from_sink(self, nic: Diversion, wire: Wire, data: bytes) -> None:
         if frame := wire.unwrap(data):

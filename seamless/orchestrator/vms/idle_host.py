@@ -77,14 +77,13 @@ class WatchedVms:
     def usage(self, name: str, ignore: IgnoreRules) -> Usage:
         entry, guest = self._registry.get(name), self._guest(name)
         usage, lag = guest.usage(ignore), entry.vm.clock_lag(self._journal)
-        jobs = [Job(VIEWER, 0)] if entry.vm.signs.viewers else []
+        jobs = [Job(VIEWER, 0)] if entry.vm.has_viewer() else []
         if Capability.CLOCK not in guest.can and lag.needs_correction(self.settings(name)):
             jobs.append(Job(f"a time server to correct {lag.describe()}", 0))
-        return dataclasses.replace(
-            usage,
-            inhibitors=(*entry.lifecycle.kept_awake, *usage.inhibitors),
-            jobs=None if usage.jobs is None else (*usage.jobs, *jobs),
-        )
+        inhibitors = (*entry.lifecycle.kept_awake, *usage.inhibitors)
+        if usage.jobs is None:  # The first release's agent reports none.
+            return dataclasses.replace(usage, inhibitors=(*inhibitors, *(job.what for job in jobs)))
+        return dataclasses.replace(usage, inhibitors=inhibitors, jobs=(*usage.jobs, *jobs))
 
     def overhear(self, name: str, sightings: Iterable[Sighting]) -> None:
         entry = self._registry.get(name)

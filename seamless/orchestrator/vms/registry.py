@@ -80,14 +80,16 @@ class Registry:
         self._news = object()
         for entry in [each for key, each in self._entries.items() if uuid in (key, "")]:
             entry.forget_facts()
-            self._note_signs(entry, happening)
+            self._note_signs(entry, happening if uuid else "unknown")
             if cycle := entry.lifecycle.away:
                 interference.notice(cycle, happening)
 
     def _note_signs(self, entry: Entry, happening: str) -> None:
         vm, signs = entry.vm, entry.vm.signs
-        change = {"viewer came": 1, "viewer left": -1, "start": -signs.viewers}.get(happening, 0)
-        signs.viewers = max(0, signs.viewers + change)
+        if happening in ("start", "unknown"):
+            signs.viewers = None
+        elif signs.viewers is not None:
+            signs.viewers = max(0, signs.viewers + {"viewer came": 1, "viewer left": -1}.get(happening, 0))
         if happening == "reset" or (happening == "start" and not entry.lifecycle.cycle):  # It reads its RTC.
             signs.refuses_time = False
             vm.clock_lag(self._host.journal).set(0)

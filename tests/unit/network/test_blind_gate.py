@@ -213,6 +213,7 @@ def test_a_ping_is_answered_against_its_firewall_only_while_a_server_may_be_chec
     bench.arrive(ASKED, ping())
     assert bench.run()
     assert (answers(request, ping()), answers(discovery, ping()), answers(ping(vm="192.0.2.11"))) == (0, 1, 0)
+    assert answers(discovery, ping(peer="203.0.113.9")) == 0  # It has only a router's word that the address is there.
     with monkeypatch.context() as later:
         later.setattr(offers, "_CHECK_SECONDS", 0)
         assert answers(ping()) == 0

@@ -3,6 +3,7 @@
 The wake itself brings them home.
 """
 
+import contextlib
 import math
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 
 from seamless.orchestrator.cycle.steps.cap import PushOut
 from seamless.orchestrator.cycle.steps.step import Step
+from seamless.orchestrator.cycle.traffic import Traffic
 from seamless.orchestrator.guest.guest import Capability, Guest
 from seamless.orchestrator.sinks.copies import Copies
 from seamless.orchestrator.sinks.vm_sink import VmSink
@@ -28,6 +30,7 @@ class Copy(Step):
     needs = Capability.COPIES
     copies: Copies
     sink: VmSink
+    traffic: Traffic
     guest: Guest
     log: ParkLog
     proceed: Callable[[], None]
@@ -55,3 +58,9 @@ class Copy(Step):
             if group.token in choice.with_watchdog:
                 deadline = min(deadline, time.monotonic() + _MOST_COPYING_SECONDS)
                 self.guest.pause_by = min(self.guest.pause_by, time.monotonic() + ABANDONED_SECONDS)
+        if not self.log.record.groups:  # Every copy has failed, and the gate can answer for the VM by itself.
+            self.traffic.disconnect_sink()
+            self.sink.unwire()
+            with contextlib.suppress(SeamlessError):  # It is swept up later.
+                self.sink.site.remove(self.log.record.sink_name)
+            self.log.update(sink=None, sink_server="")

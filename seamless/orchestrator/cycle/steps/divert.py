@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from seamless.hypervisor.machine import Machine
+from seamless.hypervisor.machine import KnownLease, Machine
 from seamless.linux.waiting import wait_until
+from seamless.network import dhcp6
 from seamless.network.dhcp import Lease, identity
 from seamless.network.lore import Place
 from seamless.orchestrator.cycle.steps.step import Step
@@ -15,6 +16,12 @@ from seamless.orchestrator.sinks.vm_sink import VmSink
 from seamless.orchestrator.store.park_log import ParkLog
 
 _NEIGHBOUR_SECONDS = 1.5
+
+
+def _identity(lease: KnownLease) -> str:
+    if ":" in lease.address:
+        return dhcp6.identity(lease.client_id, lease.iaid, lease.address)
+    return identity(lease.client_id, lease.hostname)
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class Divert(Step):
         lore = self.traffic.gate.lore
         for each in self.machine.leases():
             if (each.mac, each.address) not in lore.leases:
-                lore.note_lease(Lease(each.mac, each.address, identity(each.client_id, each.hostname)))
+                lore.note_lease(Lease(each.mac, each.address, _identity(each)))
         found = dict.fromkeys((*lore.leases, *self.guest.addresses()))
         return [(nic.mac, address) for nic in self.traffic.nics for mac, address in found if mac == nic.nic.mac]
 

@@ -9,7 +9,7 @@ from seamless.config.settings import VmSettings
 from seamless.orchestrator.cycle.steps.step import Made, Step
 from seamless.orchestrator.guest.clock_lag import ClockLag
 from seamless.orchestrator.guest.guest import Capability, Guest
-from seamless.orchestrator.guest.signs import VIEWER, Signs
+from seamless.orchestrator.guest.signs import Signs
 from seamless.orchestrator.idle.alarms import Alarm, next_wake
 from seamless.orchestrator.idle.process_rules import ignore_rules
 from seamless.orchestrator.idle.work import other_work, scheduled_jobs
@@ -47,7 +47,7 @@ class AskGuest(Step):
         """The policy never parks over work. A command does, and says so."""
         with contextlib.suppress(SeamlessError):
             usage = self.guest.usage(ignore_rules(self.settings))
-            if waiting := [*scheduled_jobs(usage), *other_work(usage, self.settings), *[VIEWER][: self.signs.viewers]]:
+            if waiting := [*scheduled_jobs(usage), *other_work(usage, self.settings)]:
                 work = "; ".join(waiting[:3])
                 self.log.event("work_paused", f"this waits until the wake, unless you use --strategy squeeze: {work}")
 
