@@ -22,6 +22,7 @@ from seamless.cli import (
     policy,
     setup,
     sink_server,
+    upgrade,
     watching,
 )
 from seamless.cli.context import choose_host
@@ -53,6 +54,8 @@ app.command()(watching.why)
 app.command()(watching.events)
 app.command()(watching.top)
 app.command()(parking.keep_awake)
+app.command()(upgrade.upgrade)
+app.command()(upgrade.prepare_reboot)
 app.command()(policy.reload)
 app.command()(fleet.drain)
 app.command()(setup.setup)

@@ -1,5 +1,6 @@
 """For the commands that work on the host itself instead of through the daemon's API."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from seamless.cli.context import choose_host
-from seamless.protocol.errors import Refused
+from seamless.protocol.errors import Refused, SeamlessError
 
 if TYPE_CHECKING:
     from seamless.config.file import Config
@@ -35,3 +36,10 @@ def host_config(context: typer.Context, path: Path | None) -> "Config":
     os.environ.setdefault("SEAMLESS_SOCKET", str(config.daemon.socket))
     choose_host(context, None)  # The client has already read the variable.
     return config
+
+
+def follow_config(context: typer.Context, path: Path | None) -> None:
+    """For the host's shutdown. Neither a broken file nor a client that cannot read it may stand in its way."""
+    if not is_remote(context):
+        with contextlib.suppress(SeamlessError, ImportError):
+            host_config(context, path)

@@ -1,6 +1,5 @@
 """`seamless park`, `wake`, `shutdown` and `keep-awake`."""
 
-import contextlib
 import enum
 import shlex
 import signal
@@ -13,7 +12,7 @@ import typer
 
 from seamless.cli import wake_all
 from seamless.cli.context import Json, Vm, client, complete_vm
-from seamless.cli.on_host import ConfigOption, host_config, is_remote, refuse_remote
+from seamless.cli.on_host import ConfigOption, follow_config, refuse_remote
 from seamless.cli.output import print_error, print_json, say, show_progress
 from seamless.cli.wording import caveat_lines, duration, gateway_lines, size
 from seamless.client import Refused, SeamlessError, Unreachable
@@ -47,7 +46,7 @@ def park(
         for line in (*gateway_lines(status.gateways), *caveat_lines(status)):
             say(line)
 
-    _for_each(vms, park_one, as_json)
+    for_each(vms, park_one, as_json)
 
 
 def wake(
@@ -75,12 +74,10 @@ def wake(
         refuse_remote(context)
         wake_all.rescue(config, as_json)
         return
-    if everything and not is_remote(context):
-        # The host's shutdown runs this. Neither a broken file nor a client that cannot read it may stand in its way.
-        with contextlib.suppress(SeamlessError, ImportError):
-            host_config(context, config)
+    if everything:
+        follow_config(context, config)
     if save:
-        wake_all.wake_or_save(client(), as_json)
+        wake_all.wake_or_save(client().wake_or_save, as_json)
         return
 
     def wake_one(vm: str) -> None:
@@ -94,7 +91,7 @@ def wake(
     names = vms or wake_all.parked_names(client(), force)
     if not names and not as_json:
         say("No VM is parked.")
-    _for_each(names, wake_one, as_json)
+    for_each(names, wake_one, as_json)
 
 
 def shutdown(
@@ -110,7 +107,7 @@ def shutdown(
         else:
             say(f"{vm} was asked to shut down.")
 
-    _for_each(vms, shut_down_one, as_json)
+    for_each(vms, shut_down_one, as_json)
 
 
 def keep_awake(
@@ -137,7 +134,7 @@ def _run(command: Sequence[str]) -> int:
         signal.signal(signal.SIGTERM, terminate)
 
 
-def _for_each(vms: Sequence[str], action: Callable[[str], None], as_json: bool) -> None:
+def for_each(vms: Sequence[str], action: Callable[[str], None], as_json: bool) -> None:
     failed = False
     for vm in vms:
         try:

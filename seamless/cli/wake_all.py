@@ -1,14 +1,14 @@
 """The ways of `seamless wake --all`, for a host whose VMs may not all fit in memory, or whose daemon is gone."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import typer
 
 from seamless.cli.output import note, print_error, print_json, say, show_progress
 from seamless.cli.wording import size
-from seamless.client import Client, Refused, SeamlessError, Unreachable
+from seamless.client import Client, Refused, SeamlessError, Unparked, Unreachable
 
 
 def parked_names(daemon: Client, force: bool = False) -> list[str]:
@@ -23,9 +23,9 @@ def parked_names(daemon: Client, force: bool = False) -> list[str]:
     return [each.name for each in parked]
 
 
-def wake_or_save(daemon: Client, as_json: bool) -> None:
+def wake_or_save(request: Callable[..., list[Unparked]], as_json: bool) -> None:
     with _pointing_to_rescue():
-        outcomes = daemon.wake_or_save(progress=None if as_json else show_progress)
+        outcomes = request(progress=None if as_json else show_progress)
     if not outcomes and not as_json:
         say("No VM is parked.")
     for each in outcomes:
@@ -36,7 +36,7 @@ def wake_or_save(daemon: Client, as_json: bool) -> None:
         elif each.state == "saved":
             say(f"{each.name} is saved to disk; `virsh start {each.name}` resumes it.")
         else:
-            say(f"{each.name} is {each.state}.")
+            say(f"{each.name} is {each.state}{' on disk' * (each.state == 'parked')}.")
     if any(each.problem for each in outcomes):
         raise typer.Exit(1)
 

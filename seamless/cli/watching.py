@@ -98,6 +98,8 @@ def _show_problems(statuses: list[VmStatus]) -> None:
     for vm in statuses:
         if vm.problem:
             say(f"{vm.name} is {vm.state}: {vm.problem}")
+    if outdated := [vm.name for vm in statuses if vm.outdated]:
+        say(f"On an outdated QEMU, until `seamless upgrade`: {', '.join(outdated)}")
 
 
 def _show_one(vm: VmStatus) -> None:

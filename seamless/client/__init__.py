@@ -21,6 +21,7 @@ from seamless.protocol.api import (
     Policy,
     Progress,
     Unparked,
+    Upgraded,
     VmStatus,
     WakeReport,
 )
@@ -46,6 +47,7 @@ __all__ = [
     "UnknownVm",
     "Unparked",
     "Unreachable",
+    "Upgraded",
     "VmStatus",
     "WakeReport",
 ]

@@ -19,6 +19,7 @@ from seamless.protocol.api import (
     Policy,
     Progress,
     Unparked,
+    Upgraded,
     VmStatus,
 )
 from seamless.protocol.codec import from_plain
@@ -84,6 +85,16 @@ class Client:
     def wake_or_save(self, *, progress: Callable[[Progress], None] | None = None) -> list[Unparked]:
         """End every park on the host, saving VMs to disk as far as they do not fit in memory. Only the operator may."""
         return list(from_plain(tuple[Unparked, ...], self._call("wake_or_save", progress)))
+
+    def prepare_reboot(self, *, progress: Callable[[Progress], None] | None = None) -> list[Unparked]:
+        """Take parked VMs to disk, and end the parks that could not outlast a reboot. Only the operator may."""
+        return list(from_plain(tuple[Unparked, ...], self._call("prepare_reboot", progress)))
+
+    def upgrade(
+        self, vm: str, *, prepare: bool = False, copy: bool = False, progress: Callable[[Progress], None] | None = None
+    ) -> Upgraded:
+        """Move the VM onto the installed QEMU. The options are those of the command. Only the operator may."""
+        return from_plain(Upgraded, self._call("upgrade", progress, vm=vm, prepare=prepare, copy=copy))
 
     def fleet(self) -> FleetStatus:
         """The fleet's live hosts, and the VMs on them that you may see."""

@@ -129,6 +129,8 @@ class VmSettings(kind.Table):
     "What the parked VM [answers](#values) to `ignore_sources`"
     max_park_seconds: OrOff[kind.Period] = None
     "Wake after this long"
+    disk_after_seconds: OrOff[kind.Period] = None
+    "Move a parked VM that has not run for this long [to disk](disk.md#deepening-a-park), which frees its swap"
     max_clock_lag_seconds: OrOff[kind.Period] = 900.0
     "How far parks may put back the [clock](without-the-agent.md#the-clock) of a guest with neither agent"
     awake_hours: kind.ManyHours = ()

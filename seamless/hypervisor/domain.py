@@ -11,17 +11,18 @@ from xml.etree.ElementTree import fromstring
 import libvirt
 import libvirt_qemu
 
+from seamless.hypervisor import places
 from seamless.hypervisor.domain_xml import has_lock_manager, has_metadata, read_hardware
 from seamless.hypervisor.machine import Hardware, KnownLease, Listed
 from seamless.hypervisor.qemu_agent import LibvirtQemuAgent
+from seamless.hypervisor.shelf import LibvirtShelf
+from seamless.hypervisor.swap_qemu import LibvirtQemuSwap
 from seamless.hypervisor.viewers import count_viewers
 from seamless.linux import procfs
 from seamless.protocol.errors import SeamlessError, UnknownVm
 
 log = logging.getLogger(__name__)
 METADATA_URI = "urn:seamless:1"
-_PID_FILES = Path("/run/libvirt/qemu")
-_QEMU_CONF = Path("/etc/libvirt/qemu.conf")
 _ACTIVE = {
     libvirt.VIR_DOMAIN_RUNNING: "running",
     libvirt.VIR_DOMAIN_BLOCKED: "running",
@@ -45,11 +46,6 @@ _MIGRATION = (
     | libvirt.VIR_MIGRATE_AUTO_CONVERGE
     | libvirt.VIR_MIGRATE_ABORT_ON_ERROR
 )
-
-
-def _takes_leases() -> bool:
-    """With virtlockd or sanlock, of which libvirt's API says nothing."""
-    return _QEMU_CONF.exists() and has_lock_manager(_QEMU_CONF.read_text(errors="replace"))
 
 
 class Libvirt:
@@ -145,19 +141,20 @@ class Domain:
 
     def hardware(self) -> Hardware:
         with self._domain("describe") as domain:
-            return read_hardware(domain.XMLDesc(), self._pid(), bool(domain.isPersistent()), _takes_leases())
+            holds_leases = has_lock_manager(places.qemu_conf())
+            return read_hardware(domain.XMLDesc(), self._pid(), bool(domain.isPersistent()), holds_leases)
 
     def _pid(self) -> int:
         with contextlib.suppress(OSError, ValueError):
-            pid = int((_PID_FILES / f"{self._name}.pid").read_text())
+            pid = int((places.RUNNING / f"{self._name}.pid").read_text())
             if self._uuid in procfs.text(f"/proc/{pid}/cmdline"):
                 return pid
-        raise SeamlessError(f"{_PID_FILES} does not name the QEMU of {self._name}; run the daemon on the VM's host")
+        raise SeamlessError(f"{places.RUNNING} does not name the QEMU of {self._name}; run the daemon on the VM's host")
 
     def revision(self) -> int:
         """libvirt has no event for a change to a device, such as that of a link's state."""
         try:
-            return (_PID_FILES / f"{self._name}.xml").stat().st_mtime_ns
+            return (places.RUNNING / f"{self._name}.xml").stat().st_mtime_ns
         except OSError:
             return 0
 
@@ -221,6 +218,20 @@ class Domain:
     def restore_paused(self) -> None:
         with self._domain("restore") as domain:
             domain.createWithFlags(libvirt.VIR_DOMAIN_START_PAUSED)
+
+    def shelf(self, folder: Path) -> LibvirtShelf:
+        return LibvirtShelf(self._domain, self._name, folder / self._uuid)
+
+    def qemu_swap(self, folder: Path) -> LibvirtQemuSwap:
+        return LibvirtQemuSwap(self._domain, self._name, folder / f"{self._uuid}.upgrade")
+
+    def autostarts(self) -> bool:
+        with self._domain("describe") as domain:
+            return bool(domain.autostart())
+
+    def set_autostart(self, wanted: bool) -> None:
+        with self._domain("change the autostart of") as domain:
+            domain.setAutostart(wanted)
 
     def migrate(self, uri: str, address: str | None, timeout_seconds: float) -> None:
         parameters = {libvirt.VIR_MIGRATE_PARAM_URI: f"tcp://{address}"} if address else {}

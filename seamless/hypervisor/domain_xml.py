@@ -4,6 +4,7 @@ import re
 from xml.etree import ElementTree
 
 from seamless.hypervisor.machine import Hardware
+from seamless.hypervisor.saved_image import SHARED_FILE, backing_of
 from seamless.protocol.guest import CHANNEL_NAME
 from seamless.protocol.nic import Nic
 
@@ -92,4 +93,5 @@ def read_hardware(xml: str, pid: int, is_persistent: bool = True, holds_leases: 
         tsc_runs_on=domain.get("type") == "kvm",
         pause_obstacle=_LEASES if holds_leases else "",
         save_obstacle=_save_obstacle(domain, is_persistent),
+        shares_ram=backing_of(xml) == SHARED_FILE,
     )

@@ -1,11 +1,18 @@
 """What the daemon needs from a VM and from the hypervisor that runs it."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from seamless.linux import procfs
+from seamless.protocol.errors import SeamlessError
 from seamless.protocol.nic import Nic
+
+
+class Changed(SeamlessError):
+    """A saved VM must not run, as its disks are not as it left them. The message has the way out."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,14 @@ class Hardware:
     has_qemu_agent: bool = False  # qemu-guest-agent has its channel open.
     offers_tsc: bool = False  # The guest has cause to prefer it to kvm-clock.
     consoles: tuple[str, ...] = ()  # the terminals on the host that `virsh console` opens
+    shares_ram: bool = False  # It is one file, which another QEMU can take over.
+
+    def is_outdated(self) -> bool:
+        """Whether its QEMU's program has been replaced since it started."""
+        try:
+            return not os.stat(f"/proc/{self.pid}/exe").st_nlink
+        except OSError:
+            return False
 
     def is_alive(self) -> bool:
         """Whether this very QEMU still exists."""
@@ -67,6 +82,49 @@ class QemuAgent(Protocol):
     def set_clock(self) -> None: ...
 
 
+class Shelf(Protocol):
+    """Where a VM lies while it is parked with no QEMU. Methods raise `SeamlessError` or `OSError`."""
+
+    def save(self, needed_bytes: int, proceed: Callable[[], None]) -> None:
+        """If `proceed` raises, the save is called off unless it is all but done, and the VM stays paused."""
+
+    def lay_out(self, is_wanted: Callable[[], bool]) -> bool:
+        """Let the saved VM wake before its RAM has been read. False if it could already, or is wanted meanwhile."""
+
+    def fetch(self) -> None:
+        """Begin to read the pages that were last noted. Never raises."""
+
+    def note_pages(self, pid: int, ram_bytes: int) -> None:
+        """While the pages that its QEMU has mapped are those of a wake."""
+
+    def restore_paused(self) -> None:
+        """Goes on from wherever an earlier try ended. Does nothing if there is no saved state. May raise `Changed`."""
+
+    def clear(self) -> None:
+        """Erase all but the noted pages, and the hypervisor's own saved state."""
+
+
+class QemuSwap(Protocol):
+    """A VM's way from its QEMU to the installed one. Methods raise `SeamlessError` or `OSError`."""
+
+    def share_ram(self) -> None:
+        """Change its definition, so that from its next start it `shares_ram`."""
+
+    def check(self) -> None:
+        """Raise `Refused` if the installed QEMU is known not to take it."""
+
+    def unplug(self, hardware: Hardware, needed_bytes: int) -> None:
+        """End the paused VM's QEMU. `needed_bytes` are those of its RAM, if that has to be copied."""
+
+    def is_unplugged(self) -> bool:
+        """Whether there is a state to go on from."""
+
+    def replug_paused(self, hardware: Hardware) -> str:
+        """Like `Shelf.restore_paused`. Returns why the VM has its old QEMU's program again, if it has."""
+
+    def clear(self) -> None: ...
+
+
 class Machine(Protocol):
     """Methods raise `SeamlessError`."""
 
@@ -104,6 +162,16 @@ class Machine(Protocol):
     def save(self) -> None: ...
 
     def restore_paused(self) -> None: ...
+
+    def shelf(self, folder: Path) -> Shelf:
+        """The folder holds those of all VMs."""
+
+    def qemu_swap(self, folder: Path) -> QemuSwap: ...
+
+    def autostarts(self) -> bool:
+        """Whether the hypervisor starts it at the host's boot."""
+
+    def set_autostart(self, wanted: bool) -> None: ...
 
     def migrate(self, uri: str, address: str | None, timeout_seconds: float) -> None:
         """Move the running VM and its definition to the libvirtd at `uri`. After a failure it runs here as before.

@@ -14,6 +14,7 @@ RUN = Path(f"/run/{NAME}")  # The lab's services see this as their /run.
 LOGS = STATE / "logs"
 SWAP_FILE = STATE / "swap"
 CONFIG = STATE / "seamless.toml"
+FAULTS = RUN / "faults"  # of its daemons, as `seamless.service.faults` describes
 SUPERVISOR_PID = RUN / "supervisor.pid"
 SSH_KEY = CACHE / "ssh" / "id_ed25519"
 SSH_HOST_KEY = CACHE / "ssh" / "ssh_host_ed25519_key"

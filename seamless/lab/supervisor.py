@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+from seamless.hypervisor import places
+from seamless.install import ram_folder
 from seamless.lab import fleet, layout, network
 from seamless.linux import libc
 
@@ -47,11 +49,15 @@ def _isolate(host: layout.Host) -> None:
     libc.syscall(libc.Call.UNSHARE, libc.CLONE_NEWUTS)
     socket.sethostname(host.name)
     network.use_lab_names()
+    Path("/run/lock").mkdir()  # for `virsh console`
     # libvirt and Open vSwitch look for interfaces in /sys, which shows those of the namespace that mounted it.
     Path("/run/sys").mkdir()
     libc.mount("sysfs", "/run/sys", "sysfs")
     libc.mount("/run/sys/class/net", "/sys/class/net", flags=libc.MS_BIND)
     libc.mount("/run/sys/devices/virtual/net", "/sys/devices/virtual/net", flags=libc.MS_BIND)
+    (ram := places.ram_folder()).mkdir(parents=True, exist_ok=True)
+    ram_folder.mount(ram)  # There is no systemd to do so for `upgrade --prepare`.
+    libc.mount("none", "/", flags=libc.MS_REC | libc.MS_SHARED)  # As under systemd, libvirtd sees the daemon's mounts.
 
 
 def _libvirtd(host: layout.Host) -> list[str]:
@@ -83,6 +89,8 @@ def _services(host: layout.Host) -> dict[str, list[str]]:
 def main() -> None:
     host, hosts = layout.Host(int(sys.argv[1])), int(sys.argv[2])
     _isolate(host)
+    layout.FAULTS.mkdir(exist_ok=True)
+    os.environ["SEAMLESS_FAULTS"] = str(layout.FAULTS)
     services = _services(host) | (fleet.services(host) if hosts > 1 else {})
     running: dict[str, subprocess.Popen[bytes]] = {}
     host.supervisor_pid.write_text(str(os.getpid()))

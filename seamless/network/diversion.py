@@ -29,8 +29,9 @@ class Diversion(abc.ABC):
         self._sender: socket.socket | None = None
 
     def open(self) -> None:
-        self.outer = taps.open_gate_tap(self.outer_name, self.nic.tap)
-        self.inner = taps.open_gate_tap(self.inner_name, self.nic.tap)
+        like, address = (self.nic.tap, "") if self.has_tap() else (self.nic.bridge, f"fe{self.nic.mac[2:]}")
+        self.outer = taps.open_gate_tap(self.outer_name, like, address)
+        self.inner = taps.open_gate_tap(self.inner_name, like, address)
         self._sender = socket.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, 0)
         self._sender.setsockopt(_SOL_PACKET, _PACKET_QDISC_BYPASS, 1)  # and so the diversion itself
         self._sender.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 << 20)
@@ -71,6 +72,15 @@ class Diversion(abc.ABC):
     @abc.abstractmethod
     def outlive_tap(self, proceed: Callable[[], None]) -> None:
         """Keep receiving after the VM's tap is gone. While it waits it calls `proceed`, which may raise."""
+
+    @property
+    def can_outlive_tap(self) -> bool:
+        """With the NIC's filters in effect."""
+        return True
+
+    @abc.abstractmethod
+    def rejoin(self) -> bool:
+        """Stand in for a VM on disk again, after the host's boot. False while the bridge is not there."""
 
     def follow(self, nic: Nic) -> None:
         """Divert the new tap of a VM that was restored from disk."""

@@ -16,7 +16,7 @@ from seamless.network.exchanges import NO_KEEPALIVES, Exchanges, KeepaliveLimits
 from seamless.network.frames import FIN, RST, URG, Flow, Kind, Packet, parse
 from seamless.network.guards import Guards
 from seamless.network.hold import MOST_FRAMES, Held, Hold
-from seamless.network.lore import Lore, Place
+from seamless.network.lore import Lessons, Lore, Place
 from seamless.network.offers import Offers
 from seamless.network.plan import Rules
 from seamless.network.questions import Questions
@@ -177,6 +177,10 @@ class Gate:
         """Returns the seconds until it is to be called again."""
         with self._lock:
             return self.conversations.probe_peers()
+
+    def lessons(self) -> Lessons:
+        with self._lock:
+            return self.lore.lessons()
 
     def leases(self) -> tuple[Lease, ...]:
         """Of the addresses that the guest has confirmed."""

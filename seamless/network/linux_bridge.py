@@ -49,7 +49,7 @@ class BridgeDiversion(Diversion):
             raise Refused(f"its traffic cannot be diverted: {error}") from error
         if "ingress" in qdiscs:
             raise Refused(f"{self.nic.tap} has an ingress qdisc in the way; remove the NIC's outbound <bandwidth>")
-        if tap_will_vanish and self.nic.filtered:
+        if tap_will_vanish and not self.can_outlive_tap:
             raise Refused("its NIC's nwfilter, VLAN or isolation would lapse while it is on disk; use --strategy swap")
 
     def divert(self) -> None:
@@ -82,6 +82,16 @@ class BridgeDiversion(Diversion):
                 injector.sendto(frame, (self.inner_name, 0))
         else:
             super().to_network(frame)
+
+    @property
+    def can_outlive_tap(self) -> bool:
+        return not self.nic.filtered
+
+    def rejoin(self) -> bool:
+        if has_bridge := _exists(self.nic.bridge):
+            taps.copy_mtu(self.outer_name, self.nic.bridge)  # A bridge takes the lowest of its ports.
+            self.outlive_tap(lambda: None)
+        return has_bridge
 
     def outlive_tap(self, proceed: Callable[[], None]) -> None:
         taps.set_master(self.outer_name, self.nic.bridge)

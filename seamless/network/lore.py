@@ -5,6 +5,7 @@ Addresses and answers are kept by link, which is a NIC's MAC address and then an
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from math import inf
 from typing import TypeVar
 
 from seamless.network import dhcp6, replies
@@ -16,6 +17,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 _MOST_ENTRIES, _MOST_REQUESTS, _MOST_LEASES = 4096, 8, 16
 _ANSWER_SECONDS = 0.5  # What comes later may only be the guest's own rhythm.
+_MOST_STORED = 256
 Place = tuple[bytes, str]  # a link, and an address or a block of them
 
 
@@ -44,6 +46,24 @@ class Talk:
     keepalive: tuple[int, int, float] | None = None  # the last: its size, its answer's, and the silence before it
 
 
+@dataclass(frozen=True)
+class Lesson:
+    """An entry of one of the tables below."""
+
+    first: str  # A link is in hexadecimal.
+    second: str
+    value: bool = False
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """What spares a VM on disk a wake. The journal stores this."""
+
+    addresses: tuple[Lesson, ...] = ()
+    asked: tuple[Lesson, ...] = ()
+    pings: tuple[Lesson, ...] = ()
+
+
 @dataclass
 class Lore:
     addresses: dict[Place, bool] = field(default_factory=dict)  # with whether it is a router's
@@ -62,6 +82,19 @@ class Lore:
         had = list(self.addresses)
         self.addresses, self.asked, self.groups, self.pings = {}, {}, {}, {}
         return had
+
+    def lessons(self) -> Lessons:
+        tables = (
+            [Lesson(link.hex(), address, routes) for (link, address), routes in self.addresses.items()],
+            [Lesson(link.hex(), block) for (link, block), until in self.asked.items() if until == inf],
+            [Lesson(*pair, answers) for pair, (answers, until) in self.pings.items() if until == inf],
+        )
+        return Lessons(*(tuple(each[-_MOST_STORED:]) for each in tables))
+
+    def learn(self, lessons: Lessons) -> None:
+        self.addresses |= {(bytes.fromhex(each.first), each.second): each.value for each in lessons.addresses}
+        self.asked |= {(bytes.fromhex(each.first), each.second): inf for each in lessons.asked}
+        self.pings |= {(each.first, each.second): (each.value, inf) for each in lessons.pings}
 
     def adopt(self, interfaces: Iterable[Interface]) -> None:
         for interface in interfaces:

@@ -10,6 +10,7 @@ from pathlib import Path
 from ryu_apps import rules
 from ryu_apps.channel import ChannelError
 from ryu_apps.switch import SwitchError
+from seamless.linux import procfs
 from seamless.linux.programs import ProgramFailed, run
 from seamless.network import flow_cache
 from seamless.network.diversion import Diversion
@@ -84,6 +85,14 @@ class OpenVswitchDiversion(Diversion):
             # Without its flow, the counts of the VM's last frames would teach the switch the VM's own, muted port.
             self._settle(ports)
             app.forget(self._bridge, self.outer_name, ports)
+
+    def rejoin(self) -> bool:
+        """Its database has kept the ports with their VLANs. A change to it makes the switch look for their taps."""
+        with contextlib.suppress(ProgramFailed):
+            for name in (self.outer_name, self.inner_name):
+                self._vsctl("set", "interface", name, f"other_config:seamless-boot={procfs.boot_id()}")
+            return bool(self._port_number(self.outer_name))
+        return False
 
     def release(self) -> None:
         with self._app() as app:

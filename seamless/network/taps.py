@@ -44,7 +44,7 @@ def _set(family: str, device: str, **settings: int) -> None:
             Path(f"/proc/sys/net/{family}/conf/{device}/{name}").write_text(str(value))
 
 
-def open_gate_tap(name: str, like: str) -> int:
+def open_gate_tap(name: str, like: str, address: str = "") -> int:
     """A tap on which the host's own stack stays silent, with the MTU and the MAC address of the VM's.
 
     A bridge takes the lowest address of its ports for its own, so another address could change it.
@@ -53,7 +53,7 @@ def open_gate_tap(name: str, like: str) -> int:
         _set("ipv6", name, disable_ipv6=1)
         models = [link for index in netlink.link_lookup(ifname=like) for link in netlink.link("get", index=index)]
         alike = {key: link.get(key) for link in models for key in ("mtu", "address")}
-        netlink.link("set", ifname=name, state="up", arp=False, **alike)
+        netlink.link("set", ifname=name, state="up", arp=False, **alike | ({"address": address} if address else {}))
     return tap
 
 
@@ -66,6 +66,11 @@ def delete_link(name: str) -> None:
 def set_master(name: str, bridge: str | None) -> None:
     with IPRoute() as netlink:
         netlink.link("set", ifname=name, master=socket.if_nametoindex(bridge) if bridge else 0)
+
+
+def copy_mtu(name: str, like: str) -> None:
+    with IPRoute() as netlink:
+        netlink.link("set", ifname=name, mtu=netlink.link("get", ifname=like)[0].get("mtu"))
 
 
 def has_master(name: str) -> bool:

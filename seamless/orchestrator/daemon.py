@@ -8,7 +8,7 @@ from pathlib import Path
 from seamless import ssh
 from seamless.config.doubts import doubts
 from seamless.config.file import load_config
-from seamless.config.settings import RELOADABLE, FleetSettings
+from seamless.config.settings import RELOADABLE, FleetSettings, VmSettings
 from seamless.hypervisor.machine import Hypervisor
 from seamless.linux import own_memory, procfs
 from seamless.linux.file_watch import FileWatch
@@ -81,9 +81,12 @@ class Daemon:
             on_woke=self._on_woke,
             on_failure=lambda *failure: self.metrics.observe_failure(*failure),
             files=FileWatch(),
+            vm_settings=lambda uuid: (
+                policies.settings(each.vm) if (each := self.registry.known(uuid)) else VmSettings()
+            ),
         )
         self.registry: Registry = Registry(hypervisor, self.host)
-        policies = Policies(lambda: self.config, journal)
+        policies: Policies = Policies(lambda: self.config, journal)
         watched: WatchedVms = WatchedVms(self.registry, policies, events, journal)
         self.parker: AutoParker = AutoParker(watched, lambda: self.config.daemon.sample_interval_seconds, workers)
         reports = Reports(journal, policies, sites, sink_host.shared_bytes, self.parker.reason, self.parker.advice)

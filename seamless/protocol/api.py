@@ -49,6 +49,7 @@ class VmStatus:
     problem: str = ""  # what keeps its wake from ending, and what the daemon still tries or you can do
     guest: str = ""  # what ran in it at its last park: "agent", "qemu-guest-agent" or "none"
     caveats: tuple[str, ...] = ()  # what a park cannot do for such a guest, and what covers that
+    outdated: bool = False  # Its QEMU's program has been replaced since it started.
 
     @property
     def is_squeezed(self) -> bool:
@@ -99,11 +100,19 @@ class Policy:
 
 @dataclass(frozen=True)
 class Unparked:
-    """What `seamless wake --all --save` did with one VM."""
+    """What `seamless wake --all --save` or `prepare-reboot` did with one VM."""
 
     name: str
-    state: str  # "running" or "saved", unless there is a problem
+    state: str  # "running", "saved" or "parked", unless there is a problem
     problem: str = ""
+
+
+@dataclass(frozen=True)
+class Upgraded:
+    name: str
+    message: str  # what was done
+    moved: bool = False  # to the installed QEMU
+    pause_seconds: float = 0.0  # of a VM that was running
 
 
 @dataclass(frozen=True)

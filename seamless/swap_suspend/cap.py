@@ -88,16 +88,20 @@ class Cap:
             if fruitless >= (_FRUITLESS_STEPS_FAR_OFF if charged > target_bytes + _FAR_OFF_BYTES else _FRUITLESS_STEPS):
                 return
             proceed()
-            try:
-                self._reclaim_to(max(target_bytes, charged - _STEP_BYTES), charged)
-            except OSError as error:
-                if error.errno not in (errno.EBUSY, errno.EAGAIN, errno.EINTR):
-                    raise
-            finally:
-                self.lift()
+            self.squeeze_once(max(target_bytes, charged - _STEP_BYTES))
             fruitless = fruitless + 1 if self.charged_bytes() > lowest - _MIB else 0
             time.sleep(fruitless * _WRITEBACK_SECONDS)
             lowest = min(lowest, self.charged_bytes())
+
+    def squeeze_once(self, target_bytes: int) -> None:
+        try:
+            if (charged_bytes := self.charged_bytes()) > target_bytes:
+                self._reclaim_to(target_bytes, charged_bytes)
+        except OSError as error:
+            if error.errno not in (errno.EBUSY, errno.EAGAIN, errno.EINTR):
+                raise
+        finally:
+            self.lift()
 
     def _reclaim_to(self, size_bytes: int, charged_bytes: int) -> None:
         cgroup = Path(self.cgroup)

@@ -57,6 +57,10 @@ class _Wake:
 
 class WorkingSet:
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """Another QEMU has its pages elsewhere."""
         self._pid = 0
         self._wakes: deque[_Wake] = deque(maxlen=_REMEMBERED_WAKES)
         self._parks = 0

@@ -14,12 +14,13 @@ from seamless.linux.waiting import wait_until
 from seamless.orchestrator.serve import serve
 from seamless.protocol import codec
 from seamless.protocol.errors import UnknownVm
+from tests.shelf import Shelved
 
 GUESTS = layout.RUN / "stand-ins"
 NEWS = layout.RUN / "stand-in-news"
 
 
-class Namespace:
+class Namespace(Shelved):
     """Saving one takes its ports off the switch, as the end of a QEMU does."""
 
     def __init__(self, name, uuid=None):
@@ -101,10 +102,14 @@ class Namespace:
         self._freeze(False)
 
     def mark(self, parked):
-        """A namespace has no metadata."""
+        self._mark.touch() if parked else self._mark.unlink(missing_ok=True)
+
+    @property
+    def _mark(self):
+        return self._saved.with_name("marked")
 
     def is_marked(self):
-        return False
+        return self._mark.exists()
 
 
 class Namespaces:

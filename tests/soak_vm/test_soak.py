@@ -15,9 +15,7 @@ NEARLY_ALL = "$(awk '/MemAvailable/ {print $2 - 60000}' /proc/meminfo)K"
 
 @pytest.mark.long
 @pytest.mark.timeout(0)
-def test_soak(bridge_kind, tmp_path, monkeypatch):
-    (faults := tmp_path / "faults").mkdir()
-    monkeypatch.setenv("SEAMLESS_FAULTS", str(faults))
+def test_soak(bridge_kind):
     with lab(bridge_kind), checked(RealVm(layout.VMS[0]), bridge_kind) as vm:
         vm.start_unit("store", "epoll", "udp", port=7000)
         vm.run("mount --mkdir -t tmpfs -o size=1G tmpfs /run/hog")
@@ -27,7 +25,7 @@ def test_soak(bridge_kind, tmp_path, monkeypatch):
             eventually(lambda: vm.api.examine(vm.name)[0].level == "ok", 120)
 
         rig = Rig(
-            faults,
+            layout.FAULTS,
             lambda: layout.service_pid("daemon"),
             lambda: eventually(lambda: tracer_pid("/run/seamless")),
             lambda: None,  # The lab does that.

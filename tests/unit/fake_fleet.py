@@ -28,6 +28,7 @@ from seamless.orchestrator.vms import registry
 from seamless.protocol.errors import SeamlessError, UnknownVm
 from seamless.protocol.inventory import Firewall
 from seamless.sink.tracer_link import TracerLink
+from tests.shelf import Shelved
 from tests.unit.fake_service import MIB, PATIENCE_SECONDS
 from tests.unit.world import PlainGuest
 
@@ -97,7 +98,7 @@ class Domain:
     resident_bytes: int
 
 
-class Machine:
+class Machine(Shelved):
     def __init__(self, host, uuid, name):
         self._host, self._uuid, self._name = host, uuid, name
 

@@ -37,6 +37,7 @@ from seamless.swap_suspend import balloon, working_set
 from seamless.swap_suspend import squeeze as squeezing
 from seamless.swap_suspend.cap import Cap
 from seamless.swap_suspend.cpu_weight import CpuWeight
+from tests.shelf import Shelved
 from tests.unit.samples import VM, VM_MAC, connection, listener, tcp
 
 PATIENCE_SECONDS = 60
@@ -61,7 +62,7 @@ class Part:
         self.world = world
 
 
-class Machine(Part):
+class Machine(Part, Shelved):
     now, left_bytes, marked = "running", MEMORY_BYTES, False
 
     def _change(self, allowed, state):
@@ -109,6 +110,9 @@ class Machine(Part):
 
     def mark(self, parked):
         self.marked = parked
+
+    def is_marked(self):
+        return self.marked
 
 
 class Agent(Part):
@@ -278,7 +282,7 @@ class World:
         self.on_point, self.points = lambda _: False, []
         self.machine, self.agent, self.tracer = Machine(self), Agent(self), Tracer(self)
         self.site, self.nic, self.journal = Site(self), Diversion(self), Journal(folder / "journal.db")
-        self.folder, self.capped = folder, False
+        self.folder, self.capped, self.settings = folder, False, VmSettings()
         self.weight = folder / "cpu.weight"
         self.weight.write_text("100")
         self._simulate_kernel(monkeypatch)
@@ -297,6 +301,8 @@ class World:
                 workers,
             ),
             workers=workers,
+            saved_folder=folder,
+            vm_settings=lambda _: self.settings,
             diversions=lambda _: [self.nic],
             **dict.fromkeys(("on_change", "on_parked", "on_woke", "on_failure"), lambda *_: None),
         )

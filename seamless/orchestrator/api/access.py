@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, replace
 
 from seamless.orchestrator.api.operations import Operations
-from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, Unparked, VmStatus
+from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, Unparked, Upgraded, VmStatus
 from seamless.protocol.errors import Refused, UnknownVm
 from seamless.protocol.peers import OPERATOR, Requester
 
@@ -106,6 +106,15 @@ class CallerView:
     def wake_or_save(self, progress: Callable[[Progress], None]) -> list[Unparked]:
         self.require_operator("save VMs to disk")
         return self._service.wake_or_save(progress)
+
+    def prepare_reboot(self, progress: Callable[[Progress], None]) -> list[Unparked]:
+        self.require_operator("save VMs to disk")
+        return self._service.prepare_reboot(progress)
+
+    def upgrade(self, name: str, prepare: bool, copy: bool, progress: Callable[[Progress], None]) -> Upgraded:
+        self._own(name)
+        self.require_operator("upgrade a VM")
+        return self._service.upgrade(name, prepare, copy, progress)
 
     def why(self, name: str) -> Explanation:
         return self._service.why(self._own(name))

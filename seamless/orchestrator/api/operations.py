@@ -12,11 +12,12 @@ from seamless.orchestrator.capacity.admission import Admission
 from seamless.orchestrator.store.events import Events
 from seamless.orchestrator.store.records import StoredEvent
 from seamless.orchestrator.vms.policies import Policies
+from seamless.orchestrator.vms.reboot import Reboot, is_ready
 from seamless.orchestrator.vms.registry import Registry
 from seamless.orchestrator.vms.reports import Reports
 from seamless.orchestrator.vms.wake_or_save import WakeOrSave
-from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, Unparked, VmStatus
-from seamless.protocol.errors import Refused, SeamlessError
+from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, Unparked, Upgraded, VmStatus
+from seamless.protocol.errors import Refused, SeamlessError, UnknownVm
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,25 @@ class Operations:
 
     def wake_or_save(self, progress: Callable[[Progress], None]) -> list[Unparked]:
         return WakeOrSave(self.registry, self.reports, self.room_bytes, self.stored_events, progress).run()
+
+    def prepare_reboot(self, progress: Callable[[Progress], None]) -> list[Unparked]:
+        Reboot(self.registry, self.policies, self.admission, self.stored_events, progress).prepare()
+        others = WakeOrSave(self.registry, self.reports, self.room_bytes, self.stored_events, progress, is_ready).run()
+        return [*(Unparked(each.vm.name, "parked") for each in self.registry.all() if is_ready(each)), *others]
+
+    def upgrade(self, name: str, prepare: bool, copy: bool, progress: Callable[[Progress], None]) -> Upgraded:
+        lifecycle = self.registry.current(name).lifecycle
+        try:
+            if prepare:
+                lifecycle.prepare_upgrades()
+            if prepare and not copy:
+                return Upgraded(name, "from its next start it can be upgraded without a copy of its RAM")
+            settings = self.policies.settings(lifecycle.vm)
+            return lifecycle.upgrade(settings, copy, lambda *step: progress(Progress(name, *step)))
+        except UnknownVm:
+            raise
+        except Refused as error:
+            raise Refused(f"cannot upgrade {name}: {error}") from error
 
     def why(self, name: str) -> Explanation:
         return self.reports.explanation(self.registry.get(name))

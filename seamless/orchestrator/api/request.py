@@ -8,8 +8,11 @@ from seamless.protocol.codec import from_plain
 from seamless.protocol.errors import BadMessage
 from seamless.protocol.peers import Arrival, Requester
 
-VM_OPERATIONS = ("park", "wake", "shutdown", "why", "policy", "keep_awake", "examine")
-OPERATIONS = (*VM_OPERATIONS, "status", "names", "events", "reload", "wake_or_save", "fleet", "drain", "receive")
+VM_OPERATIONS = ("park", "wake", "shutdown", "why", "policy", "keep_awake", "examine", "upgrade")
+OPERATIONS = (
+    *VM_OPERATIONS,
+    *("status", "names", "events", "reload", "wake_or_save", "prepare_reboot", "fleet", "drain", "receive"),
+)
 MAX_TEXT_CHARACTERS = 255
 
 
@@ -24,6 +27,8 @@ class Request:
     changes: dict[str, str | None] = field(default_factory=dict)
     host: str = ""
     undo: bool = False
+    prepare: bool = False
+    copy: bool = False
     requester: Requester | None = None
     arrival: Arrival | None = None
 

@@ -181,6 +181,10 @@ def _perform(request: Request, view: CallerView, fleet: FleetView, connection: C
             return view.examine(vm)
         case "wake_or_save":
             return view.wake_or_save(partial(connection.offer, "progress"))
+        case "prepare_reboot":
+            return view.prepare_reboot(partial(connection.offer, "progress"))
+        case "upgrade":
+            return view.upgrade(vm, request.prepare, request.copy, partial(connection.offer, "progress"))
         case "fleet":
             with closing(fleet.vms()) as vms:
                 while some := list(islice(vms, _VMS_PER_LINE)):

@@ -43,7 +43,8 @@ class Admission:
         self._idlest = idlest
         self._park = park
         self._workers = workers
-        self._closed = False
+        self._closed = self._prepares_reboot = False
+        self.is_going_down = False  # A VM that is on disk stays there, whoever calls.
         self._changed = threading.Condition()
         self._parks = self._wakes = 0
         self._promises: list[Promise] = []
@@ -52,9 +53,22 @@ class Admission:
     def close(self) -> None:
         self._closed = True
 
+    @property
+    def is_closing(self) -> bool:
+        return self._closed or self.is_going_down
+
+    @contextlib.contextmanager
+    def preparing_reboot(self) -> Iterator[None]:
+        """Parks may begin meanwhile, although the host is shutting down."""
+        self._prepares_reboot, self.is_going_down = True, systemd.is_shutting_down()
+        try:
+            yield
+        finally:
+            self._prepares_reboot = False
+
     def check_open(self) -> None:
         """Nothing would wake a VM that was parked from now on before the host goes down."""
-        if self._closed or systemd.is_shutting_down():
+        if self._closed or (not self._prepares_reboot and systemd.is_shutting_down()):
             raise Refused(f"the {'daemon is stopping' if self._closed else 'host is shutting down'}")
 
     @contextlib.contextmanager

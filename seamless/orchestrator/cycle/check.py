@@ -1,10 +1,12 @@
 """Check: everything that a park needs, with no side effect."""
 
 import secrets
+from collections.abc import Iterable
 
 from seamless.config.settings import MIB, VmSettings
 from seamless.hypervisor.machine import Hardware
 from seamless.linux import procfs
+from seamless.network.diversion import Diversion
 from seamless.network.plan import NO_PLAN
 from seamless.orchestrator.cycle.cycle import Vm
 from seamless.orchestrator.cycle.host import Host
@@ -62,16 +64,24 @@ def _check_pause(host: Host, vm: Vm, hardware: Hardware, settings: VmSettings) -
         raise Refused(
             "a VNC or SPICE viewer is open, and a paused VM would drop its input; close it, or use --strategy squeeze"
         )
-    if hardware.save_obstacle and strategy.ends_qemu:
-        raise Refused(f"it cannot be saved to disk, as {hardware.save_obstacle}; use --strategy swap")
-    for diversion in host.diversions(hardware):
-        diversion.check(tap_will_vanish=strategy.ends_qemu)
+    if strategy.ends_qemu:
+        check_disk(hardware, host.diversions(hardware))
+    else:
+        for diversion in host.diversions(hardware):
+            diversion.check(tap_will_vanish=False)
 
     guest = _ready_guest(vm, hardware)
     inventory, site = guest.inventory(), host.sites.ranked(settings.sink_servers)[0][0]
     if inventory.inhibitors:
         raise Refused(f"the guest inhibits parking: {'; '.join(inventory.inhibitors[:3])}")
     return guest, choose_for(guest, inventory, settings, site)
+
+
+def check_disk(hardware: Hardware, diversions: Iterable[Diversion]) -> None:
+    if hardware.save_obstacle:
+        raise Refused(f"it cannot be saved to disk, as {hardware.save_obstacle}; use --strategy swap")
+    for diversion in diversions:
+        diversion.check(tap_will_vanish=True)
 
 
 def _ready_guest(vm: Vm, hardware: Hardware) -> Guest:

@@ -16,8 +16,9 @@ from seamless.network.intake import Intake
 from seamless.network.lore import Lore
 from seamless.orchestrator.cycle.host import Host
 from seamless.orchestrator.cycle.state import Course, State
+from seamless.orchestrator.cycle.steps.save import Save
 from seamless.orchestrator.cycle.steps.step import Step
-from seamless.orchestrator.cycle.strategies import RAM, STRATEGIES
+from seamless.orchestrator.cycle.strategies import RAM, STRATEGIES, Strategy
 from seamless.orchestrator.cycle.traffic import Traffic
 from seamless.orchestrator.cycle.triggers import Triggers, TurnedRound
 from seamless.orchestrator.guest.agent import AgentGuest
@@ -76,7 +77,9 @@ class Cycle:
         self.host, self.vm, self.settings, self.reason = host, vm, settings, reason
         self.machine, self.working_set = vm.machine, vm.working_set
         self.guest, self.clock_lag = vm.guest(record.hardware, record.guest), vm.clock_lag(host.journal)
-        self.strategy = STRATEGIES.get(record.strategy, RAM)  # A later release's park is only ever woken.
+        self.shelf, self.qemu_swap = vm.machine.shelf(host.saved_folder), vm.machine.qemu_swap(host.saved_folder)
+        self.kept_old_qemu: str | None = None  # why, after an upgrade; empty if it has the new one
+        self.outlived_host = record.is_from_earlier_boot  # until it turns out to have stayed parked
         self.spare, self.signs = vm.spare, vm.signs
         self.resumed_seconds = 0.0  # that the last brief run took to begin
         self.course = Course(vm.name, State.PARKED if record.state == State.PARKED else State.PARKING)
@@ -91,6 +94,15 @@ class Cycle:
         self.traffic.gate.copies_may_speak = lambda: time.monotonic() < self.guest.frozen_until
         for nic in self.traffic.nics:
             nic.has_tap = lambda: self.guest.hardware.is_alive()
+        self.triggers.is_deaf = self._is_sealed
+
+    @property
+    def strategy(self) -> Strategy:
+        return STRATEGIES.get(self.log.record.strategy, RAM)  # A later release's park is only ever woken.
+
+    def _is_sealed(self) -> bool:
+        """Its clients repeat themselves after the host's boot."""
+        return self.host.admission.is_going_down and Save.name in self.log.record.steps and not self.log.record.groups
 
     @functools.cached_property
     def squeezer(self) -> Squeezer:

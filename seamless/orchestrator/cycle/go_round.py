@@ -10,6 +10,8 @@ from seamless.orchestrator.cycle import parked_monitor
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.resume import NotRestored
 from seamless.orchestrator.cycle.state import State, Transition
+from seamless.orchestrator.cycle.steps.unplug import Unplug
+from seamless.orchestrator.cycle.strategies import UPGRADE
 from seamless.orchestrator.cycle.tidy_up import tidy_up
 from seamless.orchestrator.cycle.triggers import UNREPORTED, Trigger, TurnedRound
 from seamless.orchestrator.cycle.wake import Woken, wake
@@ -50,8 +52,10 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
             if (occasion := _occasion(cycle, trigger, heard)).purpose:
                 cycle.spare.expect(cycle.log.record.rest_since)
             cycle.host.on_woke(cycle.vm.name, report, occasion, needed_bytes)
-        elif is_reported:
+        elif is_reported and not cycle.outlived_host:
             cycle.log.event("stopped", f"it was stopped while it was parked ({report.cause})")
+        if cycle.outlived_host:
+            _report_outcome_of_boot(cycle)
         for flow, seconds in list(cycle.traffic.gate.gave_up.items()):
             cycle.log.note_loss(f"{flow.peer} port {flow.peer_port} hung up after {seconds:.0f} s without an answer")
         if dropped := cycle.traffic.gate.dropped_frames:
@@ -60,6 +64,14 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
         tidy_up(cycle, woken.port)
         with contextlib.suppress(SeamlessError):
             cycle.log.close()
+
+
+def _report_outcome_of_boot(cycle: Cycle) -> None:
+    if cycle.guest.is_there():
+        cycle.log.event("resumed", "the host went down, and it has been resumed whole from disk")
+    else:
+        start = "" if cycle.guest.hardware.is_alive() else f" at `virsh start {cycle.vm.name}`"
+        cycle.log.event("memory_lost", f"the host went down with its memory, and it boots as after a power cut{start}")
 
 
 def _occasion(cycle: Cycle, trigger: Trigger, heard: Packet | None) -> Wake:
@@ -98,21 +110,21 @@ def _note_ending(cycle: Cycle, error: Exception) -> None:
         kind, cycle.course.undone = "park_failed", f"undone: {error}"
         cycle.triggers.wake_for("failure", str(error))
         cycle.host.on_failure(cycle.vm.name, "park")
-    if not cycle.course.slept:
-        cycle.log.event(kind, f"the park was {cycle.course.undone}")
+    if not (cycle.course.slept or cycle.outlived_host):
+        cycle.log.event(kind, f"the {'upgrade' if cycle.strategy is UPGRADE else 'park'} was {cycle.course.undone}")
 
 
 def _wake_for_good(cycle: Cycle, needed_bytes: int) -> Woken:
     if problem := cycle.log.record.problem:  # An earlier daemon left it to the operator.
         _fail(cycle, problem)
-        _await_operator(cycle, "saved")
+        _await_operator(cycle, "stopped" if Unplug.name in cycle.log.record.steps else "saved")
     while True:
         try:
             with cycle.host.admission.waking(cycle.vm.name, needed_bytes):
                 cycle.log.note(state=State.WAKING, problem="")
                 return wake(cycle)
         except NotRestored as error:
-            if error.state == "stopped":  # Whatever runs next is a new boot.
+            if not error.is_intact:  # Whatever runs next is a new boot.
                 cycle.course.is_lost = cycle.guest.was_reset = True
             cycle.log.note(state=State.FAILED, problem=str(error))
             _fail(cycle, str(error))

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
-from seamless.config.settings import DaemonSettings
+from seamless.config.settings import DaemonSettings, VmSettings
 from seamless.hypervisor.machine import Hardware
 from seamless.linux.file_watch import FileWatch
 from seamless.network.diversion import Diversion
@@ -31,6 +32,11 @@ class Host:
     on_woke: Callable[[str, WakeReport, Wake, int], None]  # and the bytes that it needs
     on_failure: Callable[[str, str], None]  # the VM, and "park" or "wake"
     files: FileWatch
+    vm_settings: Callable[[str], VmSettings]  # as they are now, by UUID. Never raises.
+
+    @property
+    def saved_folder(self) -> Path:
+        return self.settings.state_dir / "saved"
 
     def diversions(self, hardware: Hardware) -> list[Diversion]:
         return [

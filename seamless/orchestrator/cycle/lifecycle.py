@@ -8,16 +8,20 @@ import time
 from collections.abc import Callable, Iterator
 
 from seamless.config.settings import VmSettings
+from seamless.hypervisor import places
+from seamless.install import ram_folder
 from seamless.orchestrator.cycle.check import check
 from seamless.orchestrator.cycle.cycle import Cycle, Vm
 from seamless.orchestrator.cycle.go_round import go_round
 from seamless.orchestrator.cycle.host import Host
 from seamless.orchestrator.cycle.park import park
 from seamless.orchestrator.cycle.state import State, Transition
-from seamless.orchestrator.cycle.strategies import STRATEGIES
+from seamless.orchestrator.cycle.strategies import STRATEGIES, UPGRADE
 from seamless.orchestrator.cycle.take_over import take_over
 from seamless.orchestrator.cycle.triggers import UNREPORTED
+from seamless.orchestrator.cycle.upgrade import check_upgrade, plan_upgrade, upgrade_parked, upgrade_running
 from seamless.orchestrator.store.records import ParkRecord
+from seamless.protocol.api import Upgraded
 from seamless.protocol.errors import Refused, RolledBack, SeamlessError, UnknownVm
 from seamless.service.workers import NoThread
 
@@ -67,7 +71,7 @@ class Lifecycle:
                 cycle.triggers.wake_for(
                     "request" if cycle.strategy.pauses else UNREPORTED, f"a change to {settings.strategy}"
                 )
-            if not cycle.triggers.first:
+            if not cycle.triggers.first and cycle.strategy is not UPGRADE:
                 break
             try:
                 self._await_end(cycle)
@@ -81,6 +85,52 @@ class Lifecycle:
                 raise SeamlessError(f"{ending}, and the VM is not as it was: {problem}")
             outcome = f"again, but {'; '.join(cycle.log.losses[:3])}" if cycle.log.losses else "as before"
             raise RolledBack(f"{ending}. The VM runs {outcome}")
+
+    def park_afresh(self, settings: VmSettings, reason: str) -> None:
+        """End its park with no report of a wake, and begin another."""
+        if cycle := self.cycle:
+            cycle.triggers.wake_for(UNREPORTED, reason)
+        self.park(settings, reason, lambda *_: None)
+
+    def prepare_upgrades(self) -> None:
+        ram_folder.provide(places.ram_folder())
+        self.vm.machine.qemu_swap(self._host.saved_folder).share_ram()
+
+    def upgrade(self, settings: VmSettings, may_copy: bool, progress: Callable[[str, str], None]) -> Upgraded:
+        """Returns when it has the installed QEMU, and is running or parked as before."""
+        if (cycle := self.cycle) and cycle.course.state is State.PARKING:
+            course = cycle.course
+            course.wait(lambda: course.state is not State.PARKING, _PARK_SECONDS)
+        if cycle and cycle.course.state is State.PARKED and not cycle.triggers.first:
+            if cycle.strategy.ends_qemu:
+                return Upgraded(self.vm.name, "it is on disk, and has no QEMU to upgrade")
+            check_upgrade(self._host, self.vm, may_copy)
+            if cycle.strategy.pauses:
+                cycle.kept_old_qemu = None
+                cycle.triggers.have_done(functools.partial(upgrade_parked, cycle))
+                return self._upgraded(cycle, "it has the installed QEMU, and is still parked")
+            cycle.triggers.wake_for(UNREPORTED, "its upgrade")
+        if cycle:
+            self._await_end(cycle)
+        with self._no_other_start():
+            if self.cycle or self.kept_awake:
+                raise Refused("it has just begun to park, or is kept awake; try again")
+            record = plan_upgrade(self._host, self.vm, may_copy)
+            begin = functools.partial(upgrade_running, progress=progress)
+            cycle = self._begin(settings, record, "it is being upgraded", begin)
+        course = cycle.course
+        course.wait(lambda: not course.is_away or course.is_stuck, _PARK_SECONDS)
+        seconds = time.time() - (cycle.log.record.parked_at or 0)
+        self._await_end(cycle)
+        return self._upgraded(cycle, f"it has the installed QEMU, after a pause of {seconds:.2f} s", seconds)
+
+    def _upgraded(self, cycle: Cycle, message: str, pause_seconds: float = 0) -> Upgraded:
+        if not cycle.guest.is_there():
+            raise SeamlessError(f"{self.vm.name} was stopped during its upgrade; see `seamless events`")
+        if cycle.kept_old_qemu != "":
+            cause = cycle.course.undone or cycle.kept_old_qemu
+            raise RolledBack(f"{self.vm.name} goes on under its old QEMU: {cause}")
+        return Upgraded(self.vm.name, message, moved=True, pause_seconds=pause_seconds)
 
     def drop_spare(self) -> None:
         """It is not going to park again soon."""

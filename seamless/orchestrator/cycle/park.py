@@ -9,9 +9,9 @@ from seamless.orchestrator.cycle.state import State, Transition
 from seamless.service import faults
 
 
-def park(cycle: Cycle, progress: Callable[[str, str], None]) -> None:
-    """Raises `TurnedRound` if the VM is wanted meanwhile."""
-    log, phases = cycle.log, {}
+def take_steps(cycle: Cycle, progress: Callable[[str, str], None]) -> dict[str, float]:
+    """Returns the seconds that each took. Raises `TurnedRound` if the VM is wanted meanwhile."""
+    log, phases = cycle.log, dict[str, float]()
     with cycle.host.admission.parking(cycle.proceed):
         for step in (kind for kind in cycle.strategy.steps if kind.needs in cycle.guest.can):
             cycle.proceed()
@@ -19,14 +19,22 @@ def park(cycle: Cycle, progress: Callable[[str, str], None]) -> None:
             progress(step.name, step.doing)
             started = time.monotonic()
             log.update(steps=(*log.record.steps, step.name))
+            if not phases:  # After a power cut, `events` can then say what became of the VM.
+                log.sync()
             faults.point(f"park.{step.name}.before")
             if made := cycle.step(step).do():
                 log.update(**made)
             faults.point(f"park.{step.name}.after")
             phases[step.name] = time.monotonic() - started
-        cycle.proceed()
-        log.update(state=State.PARKED)
+    return phases
 
+
+def park(cycle: Cycle, progress: Callable[[str, str], None]) -> None:
+    log, phases = cycle.log, take_steps(cycle, progress)
+    cycle.proceed()
+    log.update(state=State.PARKED)
+    if cycle.strategy.ends_qemu:
+        log.sync()
     if cycle.strategy.pauses:
         cycle.spare.drop()  # A sink that this park had no use for is swept up.
     freed_bytes = max(0, log.record.awake_bytes - sum(cycle.resident_bytes()))

@@ -1,18 +1,22 @@
 """Watch over a parked VM until there is a cause to wake it."""
 
 import contextlib
+import dataclasses
 import functools
+import math
 import threading
 import time
 
 from seamless.config.settings import MIB
 from seamless.orchestrator.cycle.brief_run import run_briefly
 from seamless.orchestrator.cycle.cycle import Cycle
+from seamless.orchestrator.cycle.deepen import deepen, lay_out
 from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.cycle.steps.trim import Trim
 from seamless.orchestrator.cycle.triggers import TurnedRound
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import SeamlessError, UnknownVm
+from seamless.service.workers import NoThread
 from seamless.swap_suspend.squeeze import LOOK_SECONDS
 
 _GROWTH_BYTES = 32 * MIB
@@ -22,12 +26,16 @@ _REMOTE_LOOK_SECONDS = 1.0  # A sink server must first have been silent for a wh
 
 def watch(cycle: Cycle) -> None:
     """In the VM's own thread, which sleeps until something asks for its attention."""
-    with contextlib.ExitStack() as watching:
-        opened = functools.partial(cycle.triggers.wake_for, "traffic", "somebody at its console")
-        for console in cycle.guest.hardware.consoles if not cycle.strategy.ends_qemu else ():
-            with contextlib.suppress(OSError):  # The VM has ended.
-                watching.enter_context(cycle.host.files.watching(console, opened))
-        _watch_paused(cycle) if cycle.strategy.pauses else _watch_squeezed(cycle)
+    opened = functools.partial(cycle.triggers.wake_for, "traffic", "somebody at its console")
+    while not cycle.triggers.first:  # Once for each QEMU that it has, or has not.
+        with contextlib.ExitStack() as watching:
+            if cycle.strategy.ends_qemu:
+                with contextlib.suppress(NoThread):
+                    cycle.host.workers.start("layout", lay_out, cycle)
+            for console in cycle.guest.hardware.consoles if not cycle.strategy.ends_qemu else ():
+                with contextlib.suppress(OSError):  # The VM has ended.
+                    watching.enter_context(cycle.host.files.watching(console, opened))
+            _watch_paused(cycle) if cycle.strategy.pauses else _watch_squeezed(cycle)
 
 
 def _watch_squeezed(cycle: Cycle) -> None:
@@ -44,9 +52,15 @@ def _watch_squeezed(cycle: Cycle) -> None:
 
 def _watch_paused(cycle: Cycle) -> None:
     triggers, has_news, ran_seconds = cycle.triggers, True, 0.0
-    ran_at = time.monotonic()
-    while not triggers.first:
-        if _is_due(cycle.log.record):
+    ran_at, qemu = time.monotonic(), (cycle.strategy, cycle.guest.hardware.pid)
+    while not triggers.first and qemu == (cycle.strategy, cycle.guest.hardware.pid):
+        if errand := triggers.next_errand():
+            errand()
+            has_news = True
+        elif triggers.is_deaf():
+            triggers.attention.wait()
+            triggers.attention.clear()
+        elif _is_due(cycle.log.record):
             triggers.wake_for("timer", cycle.log.record.alarm_cause)
         elif triggers.intake and triggers.intake.at <= time.monotonic():
             triggers.wake_for(triggers.intake.kind, triggers.intake.cause)
@@ -63,8 +77,35 @@ def _watch_paused(cycle: Cycle) -> None:
             has_news = False
             notice_interference(cycle)
             _trim_again(cycle)
-        elif has_news := triggers.attention.wait(_until_next_look(cycle)):
+        elif (until_deepening := _until_deepening(cycle, ran_at)) <= 0:
+            _deepen_by_policy(cycle)
+            ran_at, has_news = time.monotonic(), True
+        elif has_news := triggers.attention.wait(min(_until_next_look(cycle), until_deepening)):
             triggers.attention.clear()
+
+
+def _until_deepening(cycle: Cycle, ran_at: float) -> float:
+    """On disk each brief run would be a whole wake. A VM that is soon to wake in any case is left too."""
+    seconds, alarm_at = cycle.host.vm_settings(cycle.vm.uuid).disk_after_seconds, cycle.log.record.alarm_at
+    cycle.settings = dataclasses.replace(cycle.settings, disk_after_seconds=seconds)
+    if seconds is None or cycle.strategy.ends_qemu or (alarm_at is not None and alarm_at < time.time() + seconds):
+        return math.inf
+    return ran_at + seconds - time.monotonic()
+
+
+def _deepen_by_policy(cycle: Cycle) -> None:
+    try:
+        deepen_now(cycle, "it had not run for its disk_after")
+    except TurnedRound:
+        pass
+    except (SeamlessError, OSError) as error:
+        if str(error) != cycle.course.undone:  # It is tried again and again.
+            cycle.course.undone = str(error)
+            cycle.log.event("not_deepened", f"it cannot go to disk: {error}")
+
+
+def deepen_now(cycle: Cycle, reason: str) -> None:
+    deepen(cycle, reason, lambda: _until_next_look(cycle))
 
 
 def look_at(cycle: Cycle) -> None:
@@ -77,6 +118,7 @@ def look_at(cycle: Cycle) -> None:
             or cycle.sink.trouble()
             or cycle.machine.revision() != cycle.course.seen_revision
             or cycle.has_grown(_GROWTH_BYTES)
+            or cycle.host.vm_settings(cycle.vm.uuid).disk_after_seconds != cycle.settings.disk_after_seconds
         )
     ):
         cycle.triggers.attention.set()

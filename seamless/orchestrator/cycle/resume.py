@@ -3,9 +3,13 @@
 import logging
 import time
 
+from seamless.hypervisor.machine import Changed
+from seamless.linux import procfs
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.cycle.steps.save import Save
+from seamless.orchestrator.cycle.steps.unplug import Unplug
+from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import SeamlessError, UnknownVm
 from seamless.service import faults
 
@@ -18,14 +22,19 @@ _RESTORE_ATTEMPTS = 3
 class NotRestored(SeamlessError):
     """Only the operator can help. A try of our own could start the VM on a disk that is half mended."""
 
-    def __init__(self, name: str, state: str, error: Exception) -> None:
-        self.state = state
+    def __init__(self, name: str, state: str, error: Exception, is_intact: bool) -> None:
+        self.state, self.is_intact = state, is_intact
         way_out = (
             f"its saved state is intact, so mend that and run `seamless wake {name}`"
-            if state == "saved"
+            if is_intact
             else f"its saved state is gone, so boot it afresh with `virsh start {name}`"
         )
-        super().__init__(f"{error}; {way_out}")
+        super().__init__(str(error) if isinstance(error, Changed) else f"{error}; {way_out}")
+
+
+def has_new_qemu(record: ParkRecord) -> bool:
+    """Whether its wake starts one."""
+    return Save.name in record.steps or Unplug.name in record.steps
 
 
 def resume(cycle: Cycle) -> None:
@@ -34,8 +43,8 @@ def resume(cycle: Cycle) -> None:
     while True:
         try:
             faults.point("wake.resume")
-            if Save.name in cycle.log.record.steps:
-                _restore(cycle)
+            if has_new_qemu(cycle.log.record):
+                restore(cycle)
             if cycle.guest.hardware.is_alive():
                 cycle.machine.resume()
             return
@@ -50,19 +59,46 @@ def resume(cycle: Cycle) -> None:
             time.sleep(_PAUSE_SECONDS)
 
 
-def _restore(cycle: Cycle) -> None:
-    machine, attempts = cycle.machine, 0
-    while (state := machine.state()) == "saved":
+def restore(cycle: Cycle) -> None:
+    """Give it a QEMU again, in which it is paused, unless its state is lost or somebody else has started it."""
+    machine, is_upgrade = cycle.machine, Unplug.name in cycle.log.record.steps
+    for attempts_left in reversed(range(_RESTORE_ATTEMPTS)):
+        was_saved = is_upgrade or machine.state() == "saved"
         try:
-            machine.restore_paused()
-        except SeamlessError as error:
-            attempts, state = attempts + 1, machine.state()
-            if state == "stopped" or (state == "saved" and attempts == _RESTORE_ATTEMPTS):
-                raise NotRestored(cycle.vm.name, state, error) from error
+            _replug(cycle) if is_upgrade else _take_from_shelf(cycle)
+            break
+        except (SeamlessError, OSError) as error:
+            state = machine.state()
+            is_intact = cycle.qemu_swap.is_unplugged() if is_upgrade else state == "saved"
+            if state in ("running", "paused") and not attempts_left:
+                raise SeamlessError(str(error)) from error
+            is_final = isinstance(error, Changed) or not (attempts_left and is_intact)
+            if was_saved and state in ("saved", "stopped") and is_final:
+                raise NotRestored(cycle.vm.name, state, error, is_intact) from error
             time.sleep(_PAUSE_SECONDS)
-    if state != "stopped":
-        hardware = machine.hardware()
-        cycle.log.note(hardware=hardware, cap=None)
-        cycle.guest.follow(hardware)
-        for diversion, nic in zip(cycle.traffic.nics, hardware.nics, strict=False):
-            diversion.follow(nic)
+    faults.point("wake.restored")
+    if machine.state() not in ("running", "paused"):
+        return
+    hardware = machine.hardware()
+    if hardware.pid != cycle.guest.hardware.pid:
+        if not machine.is_marked():  # It has booted afresh.
+            cycle.course.is_lost = cycle.guest.was_reset = True
+        cycle.log.note(hardware=hardware, cap=None, cpu_weight=None, boot_id=procfs.boot_id())
+    cycle.guest.follow(hardware)
+    for diversion, nic in zip(cycle.traffic.nics, hardware.nics, strict=False):
+        diversion.follow(nic)
+
+
+def _take_from_shelf(cycle: Cycle) -> None:
+    cycle.host.workers.ahead("pages", cycle.shelf.fetch)
+    cycle.shelf.restore_paused()
+
+
+def _replug(cycle: Cycle) -> None:
+    refusal = cycle.qemu_swap.replug_paused(cycle.log.record.hardware)
+    if cycle.kept_old_qemu is None and cycle.machine.state() in ("running", "paused") and cycle.machine.is_marked():
+        cycle.kept_old_qemu = refusal
+        if refusal:
+            cycle.log.event("upgrade_failed", f"it goes on under its old QEMU: {refusal}")
+        else:
+            cycle.log.event("upgraded", "it has moved to the installed QEMU")

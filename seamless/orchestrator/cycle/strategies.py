@@ -15,7 +15,9 @@ from seamless.orchestrator.cycle.steps.save import Save
 from seamless.orchestrator.cycle.steps.sink import StartSink
 from seamless.orchestrator.cycle.steps.squeeze import Squeeze
 from seamless.orchestrator.cycle.steps.step import Step
+from seamless.orchestrator.cycle.steps.stop import Stop
 from seamless.orchestrator.cycle.steps.trim import Trim
+from seamless.orchestrator.cycle.steps.unplug import Unplug
 
 
 @dataclass(frozen=True)
@@ -41,5 +43,7 @@ SWAP = Strategy((AskGuest, StartSink, Divert, Balloon, PushOut, Copy, Guard, Reh
 RAM = Strategy((AskGuest, StartSink, Divert, Copy, Guard, Pause), frees_memory=False)
 DISK = Strategy((AskGuest, StartSink, Divert, Balloon, Copy, Guard, Pause, Save), ends_qemu=True)
 SQUEEZE = Strategy((Squeeze,), pauses=False)
-STRATEGIES = {"swap": SWAP, "ram": RAM, "disk": DISK, "squeeze": SQUEEZE}
-STEPS = {step.name: step for strategy in (SWAP, DISK) for step in strategy.steps}
+UPGRADE_NAME = "upgrade"  # It is no park, and cannot be chosen as one.
+UPGRADE = Strategy((Divert, Stop, Unplug), frees_memory=False, ends_qemu=True)
+STRATEGIES = {"swap": SWAP, "ram": RAM, "disk": DISK, "squeeze": SQUEEZE, UPGRADE_NAME: UPGRADE}
+STEPS = {step.name: step for strategy in (UPGRADE, SWAP, DISK) for step in strategy.steps}

@@ -4,18 +4,21 @@ import contextlib
 import socket
 
 from seamless.hypervisor.machine import Hardware, Machine
+from seamless.linux import procfs
+from seamless.linux.waiting import wait_until
 from seamless.network.diversion import TAP_PREFIXES
 from seamless.network.frames import packed_mac
 from seamless.network.plan import NO_PLAN, flow_of
 from seamless.orchestrator.cycle.cycle import Cycle, Vm
 from seamless.orchestrator.cycle.host import Host
 from seamless.orchestrator.cycle.parked_monitor import notice_interference
+from seamless.orchestrator.cycle.resume import has_new_qemu
 from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.cycle.steps.cap import PushOut
 from seamless.orchestrator.cycle.steps.divert import Divert
 from seamless.orchestrator.cycle.steps.guest import AskGuest
 from seamless.orchestrator.cycle.steps.pause import Pause
-from seamless.orchestrator.cycle.steps.save import Save
+from seamless.orchestrator.cycle.steps.save import give_autostart_back
 from seamless.orchestrator.cycle.strategies import STRATEGIES
 from seamless.orchestrator.cycle.triggers import TurnedRound
 from seamless.orchestrator.cycle.wake import end_turn
@@ -25,6 +28,7 @@ from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import SeamlessError
 
 _UNRECORDED = "parked without a record"
+_BRIDGE_SECONDS = 120
 
 
 def take_over(cycle: Cycle) -> None:
@@ -33,6 +37,7 @@ def take_over(cycle: Cycle) -> None:
     cycle.step(PushOut).undo()  # A daemon that was killed in the middle of a squeeze left the cap on.
     end_turn(cycle)  # And one that was killed in a brief run, the raised CPU weight.
     gate.lore.adopt(record.interfaces)
+    gate.lore.learn(record.lessons)
     for lease in record.leases:
         gate.lore.note_lease(lease)
         gate.lore.addresses[packed_mac(lease.mac), lease.address] = False
@@ -43,7 +48,7 @@ def take_over(cycle: Cycle) -> None:
         gate.conversations.moved.update(map(flow_of, group.sockets))  # What moved before the restart is not known.
     if Divert.name in record.steps:
         cycle.traffic.open()
-        for nic in cycle.traffic.nics if Save.name not in record.steps else ():
+        for nic in cycle.traffic.nics if not has_new_qemu(record) else ():
             nic.divert()
         try:
             if record.sink:
@@ -62,6 +67,23 @@ def take_over(cycle: Cycle) -> None:
     notice_interference(cycle)  # A guest that has run meanwhile may have thawed its originals.
     for group in record.groups if not cycle.triggers.first else ():
         gate.hand_over(group.token)
+    if record.is_from_earlier_boot and not cycle.triggers.first:
+        _come_back_parked(cycle)
+
+
+def _come_back_parked(cycle: Cycle) -> None:
+    if cycle.log.record.groups:
+        cycle.triggers.wake_for("failure", "its copies ended with the host")
+        return
+    for nic in cycle.traffic.nics:
+        if not wait_until(nic.rejoin, _BRIDGE_SECONDS, 0.5):
+            cycle.triggers.wake_for("failure", f"its place on the bridge {nic.nic.bridge} did not come back")
+    with contextlib.suppress(SeamlessError):  # Its wake tries again.
+        give_autostart_back(cycle.machine, cycle.log)
+    if not cycle.triggers.first:
+        cycle.outlived_host = False
+        cycle.log.note(boot_id=procfs.boot_id())
+        cycle.log.event("kept", "the host went down, and it has come back parked, with its memory whole")
 
 
 def unjournalled_park(host: Host, vm: Vm) -> ParkRecord | None:

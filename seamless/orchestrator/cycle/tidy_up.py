@@ -27,6 +27,9 @@ def tidy_up(cycle: Cycle, wanted_port: int) -> None:
     if learning:
         with cycle.surviving("learning its pages"):
             cycle.working_set.remember_wake(pid, wanted_port)
+    if cycle.client_waits and cycle.strategy.ends_qemu:
+        with cycle.surviving("learning its pages", report=False):
+            cycle.shelf.note_pages(pid, cycle.guest.hardware.memory_bytes)
     begun = [STEPS[name] for name in cycle.log.record.steps if name in STEPS]
     while any(step.vital for step in begun):
         _undo(cycle, begun.pop())

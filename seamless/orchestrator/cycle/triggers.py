@@ -1,9 +1,15 @@
 """How other threads tell a cycle that its VM is wanted."""
 
+import contextlib
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from seamless.protocol.errors import SeamlessError
+
+_LOOK_SECONDS = 0.1
 CARRY_HOME_SECONDS = 8
 UNREPORTED = "unreported"  # the kind of a trigger that ends a squeeze with no use of the VM, as for a pause
 
@@ -27,9 +33,40 @@ class Triggers:
         self.requested = False  # Somebody has asked for a wake, which makes a failed one try again.
         self.wanted = threading.Event()  # There is a `first`.
         self.attention = threading.Event()  # set by all of these, and by news from the hypervisor
+        self.is_deaf: Callable[[], bool] = bool  # to its clients and timers
+        self._errands: deque[Callable[[], None]] = deque()
+
+    def have_done(self, errand: Callable[[], None]) -> None:
+        """Run it in the parked VM's own thread, and raise what it raises."""
+        errors: list[Exception] = []
+        done = threading.Event()
+
+        def run() -> None:
+            try:
+                errand()
+            except Exception as error:
+                errors.append(error)
+            done.set()
+
+        self._errands.append(run)
+        self.attention.set()
+        while not done.wait(_LOOK_SECONDS) and not errors:
+            with contextlib.suppress(ValueError):  # It has begun.
+                if self.first:
+                    self._errands.remove(run)
+                    errors.append(TurnedRound())
+        if errors:
+            raise SeamlessError("it was wanted meanwhile") if isinstance(errors[0], TurnedRound) else errors[0]
+
+    def next_errand(self) -> Callable[[], None] | None:
+        with contextlib.suppress(IndexError):
+            return self._errands.popleft()
+        return None
 
     def wake_for(self, kind: str, cause: str) -> None:
         """The first cause counts."""
+        if kind in ("traffic", "timer", "upkeep") and self.is_deaf():
+            return
         if not self.first or kind == "request":
             self.first = self.first or Trigger(kind, cause)
             self.requested |= kind == "request"
@@ -43,5 +80,5 @@ class Triggers:
             self.attention.set()
 
     def need_upkeep(self, cause: str) -> None:
-        self.upkeep = cause
+        self.upkeep = "" if self.is_deaf() else cause
         self.attention.set()

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from seamless.orchestrator.cycle.cycle import Cycle
-from seamless.orchestrator.cycle.resume import resume
+from seamless.orchestrator.cycle.resume import has_new_qemu, resume
 from seamless.orchestrator.cycle.steps.pause import Pause
 from seamless.orchestrator.cycle.steps.rehearse import Rehearse
-from seamless.orchestrator.cycle.steps.save import Save
 from seamless.orchestrator.guest.guest import Capability
 from seamless.protocol.caller import NoAnswer
 from seamless.protocol.errors import SeamlessError
@@ -50,7 +49,7 @@ def wake(cycle: Cycle) -> Woken:
     if cycle.course.slept and cycle.strategy.in_swap:
         ahead("pages", lambda: cycle.working_set.fetch_spare(record.hardware.pid, port))
     # The request waits in the agent's channel, and is the first thing that the guest finds.
-    has_channel = Capability.INSIGHT in cycle.guest.can and Save.name not in record.steps
+    has_channel = Capability.INSIGHT in cycle.guest.can and not has_new_qemu(record)
     early = ahead("clock", lambda: _set_clock(cycle)) if was_paused and has_channel else None
     if groups:
         ahead("export", lambda: [cycle.copies.export(group) for group in groups])

@@ -121,6 +121,11 @@ class Journal:
         with self._transaction() as execute:
             _put(execute, "parks", name, record)
 
+    def sync(self) -> None:
+        """What has been written then outlasts a power cut too."""
+        with self._lock, contextlib.suppress(sqlite3.Error):  # The writes themselves report a full disk.
+            self._database.execute("PRAGMA wal_checkpoint(FULL)")
+
     def policy(self, uuid: str) -> Mapping[str, str]:
         return vm.policy if (vm := self._vms.get(uuid)) else {}
 

@@ -33,6 +33,9 @@ class ParkLog:
         except SeamlessError as error:
             log.error("%s", error, extra={"vm": self.vm_name})
 
+    def sync(self) -> None:
+        self._journal.sync()
+
     def note_guarded(self, group: CopyGroup, reason: str) -> None:
         with self._lock:
             self.note(

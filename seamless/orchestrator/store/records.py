@@ -6,12 +6,15 @@ from seamless.hypervisor.machine import Hardware
 from seamless.linux import procfs
 from seamless.network.conversations import QuietConnection
 from seamless.network.dhcp import Lease
+from seamless.network.lore import Lessons
 from seamless.network.plan import Plan
 from seamless.protocol.api import GatewayStatus, WakeReport
 from seamless.protocol.inventory import Interface, Socket
 from seamless.sink.container import Sink
 from seamless.swap_suspend.cap import Cap
 from seamless.swap_suspend.cpu_weight import CpuWeight
+
+_EARLIER_BOOT = "earlier"
 
 
 @dataclass(frozen=True)
@@ -55,13 +58,25 @@ class ParkRecord:
     rest_since: float | None = None  # when the first of the parks began that only rounds have come between
     guest: str = "agent"  # the kind
     leases: tuple[Lease, ...] = ()  # that the gate renews
+    lessons: Lessons = field(default_factory=Lessons)  # of a VM on disk
+    autostarts: bool = False  # libvirt's setting, which is withheld for a reboot
+
+    @property
+    def used_bytes(self) -> int:
+        """An estimate of its saved state's size."""
+        return min(self.awake_bytes + self.swapped_bytes, self.hardware.memory_bytes)
+
+    @property
+    def is_from_earlier_boot(self) -> bool:
+        return self.boot_id == _EARLIER_BOOT
 
     def as_of_now(self) -> "ParkRecord":
         """Without what has ended with the host's last boot: processes and cgroups, whose numbers are used again."""
         if self.boot_id in ("", procfs.boot_id()):
             return self
         sink = self.sink if self.sink_server else None
-        return replace(self, hardware=replace(self.hardware, pid=0), cap=None, cpu_weight=None, sink=sink, boot_id="")
+        hardware = replace(self.hardware, pid=0)
+        return replace(self, hardware=hardware, cap=None, cpu_weight=None, sink=sink, boot_id=_EARLIER_BOOT)
 
     @property
     def sink_name(self) -> str:

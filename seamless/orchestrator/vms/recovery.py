@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import shutil
 from dataclasses import dataclass, field
 
 from seamless.network import orphans
@@ -47,8 +48,22 @@ class Recovery:
             entry.lifecycle.recover(self.policies.settings(entry.vm), functools.partial(records.get, entry))
         self.sink_host.tracer.start()
 
+    def _erase_saved_files(self) -> None:
+        """They hold a guest's secrets. A state that is a stopped VM's only one stays for the operator."""
+        folder = self.host.saved_folder
+        self.registry.catch_up()
+        for path in folder.glob("*"):
+            if not (entry := self.registry.known(path.stem)):
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+            elif path.is_dir() and not entry.lifecycle.cycle:
+                entry.vm.machine.shelf(folder).clear()
+                if not (swap := entry.vm.machine.qemu_swap(folder)).is_unplugged() or entry.state != "stopped":
+                    swap.clear()
+
     def sweep(self) -> None:
-        """Remove the sinks and copies that no park owns."""
+        """Remove the sinks, copies and files that no park owns."""
+        with contextlib.suppress(SeamlessError, OSError):
+            self._erase_saved_files()
         with contextlib.suppress(SeamlessError):
             sinks = set(self.sink_host.containers.names())  # First, as a park exists before its sink does.
             owners = [cycle.log.record for cycle in self.registry.cycles()]

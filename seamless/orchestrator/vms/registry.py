@@ -58,6 +58,13 @@ class Entry:
         hardware: Hardware = self._fact("hardware")
         return hardware
 
+    def is_outdated(self) -> bool:
+        if cycle := self.lifecycle.away:
+            return cycle.guest.hardware.is_outdated() and cycle.guest.hardware.is_alive()
+        with contextlib.suppress(SeamlessError):  # It has just stopped.
+            return self.listed_state in ("running", "paused") and self.hardware().is_outdated()
+        return False
+
     def awake_bytes(self) -> int:
         with contextlib.suppress(SeamlessError, OSError):  # It has just stopped.
             if self.listed_state in ("running", "paused"):

@@ -41,6 +41,7 @@ class Reports:
             guest=guest,
             caveats=caveats(entry.vm.name, guest, settings, history.clock_lag_seconds),
             problem=cycle.course.problem if cycle else "",
+            outdated=entry.is_outdated(),
         )
         if not cycle or not cycle.course.is_away:
             return replace(known, resident_bytes=entry.awake_bytes(), memory_bytes=entry.memory_bytes())
@@ -106,6 +107,8 @@ class Reports:
         if obstacle := record.hardware.save_obstacle:
             cost = f"it cannot be saved to disk, as {obstacle}, and so the host's shutdown needs room to wake it"
             found.append(Finding(f"{name} saving", "warning", cost, "keep memory free for it, or do not park it"))
+        if (outdated := record.hardware.is_outdated()) or not (record.hardware.shares_ram or obstacle):
+            found.append(_upgrade_finding(name, outdated, record.hardware.shares_ram))
         for server, obstacle in self.sites.ranked(settings.sink_servers)[1].items():
             cause, _, cure = obstacle.partition("; ")
             found.append(Finding(f"{name} sink server {server}", "warning", f"it is passed over: {cause}", cure))
@@ -115,3 +118,11 @@ class Reports:
             found.append(Finding(f"{name} copies", "warning", f"{cause}: {cost}", cure))
         found += (Finding(f"{name} {each.name}", "ok", f"{each.mode}: {each.reason}") for each in record.gateways)
         return found
+
+
+def _upgrade_finding(name: str, is_outdated: bool, shares_ram: bool) -> Finding:
+    if is_outdated:
+        cure = f"run `seamless upgrade {name}{'' if shares_ram else ' --prepare --copy'}`"
+        return Finding(f"{name} QEMU", "warning", "its program has been replaced since it started", cure)
+    offer = f"an upgrade would copy its RAM, unless it is started after `seamless upgrade {name} --prepare`"
+    return Finding(f"{name} QEMU", "ok", offer)

@@ -1,10 +1,11 @@
-"""End every park on a host whose VMs may not all fit in its memory, as its shutdown must.
+"""End every park on a host whose VMs may not all fit in its memory.
 
 A parked VM cannot be saved as it is: its gateways are frozen, and their state is in the sink. So each one that does not
 fit is woken and then given to libvirt's managed save, which frees its memory for the next.
 """
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from seamless.config.settings import MIB
 from seamless.linux.waiting import wait_until
 from seamless.orchestrator.capacity import admission
 from seamless.orchestrator.store.events import Events
-from seamless.orchestrator.vms.registry import Registry
+from seamless.orchestrator.vms.registry import Entry, Registry
 from seamless.orchestrator.vms.reports import Reports
 from seamless.protocol.api import Progress, Unparked, VmStatus
 from seamless.protocol.errors import SeamlessError, UnknownVm
@@ -30,6 +31,7 @@ class WakeOrSave:
     _room_bytes: Callable[[], int]
     _events: Events
     _progress: Callable[[Progress], None]
+    _stays_parked: Callable[[Entry], bool] = lambda _: False
     _holds: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     _outcomes: dict[str, Unparked] = field(default_factory=dict)
     _running: list[VmStatus] = field(default_factory=list)
@@ -57,7 +59,7 @@ class WakeOrSave:
     def _survey(self) -> list[VmStatus]:
         """The parked VMs, largest last. The others are kept from parking meanwhile."""
         parked = []
-        for entry in self._registry.all():
+        for entry in itertools.filterfalse(self._stays_parked, self._registry.all()):
             try:
                 if entry.state == "parked":
                     parked.append(self._reports.status(entry))

@@ -35,7 +35,7 @@ def test_the_units_name_the_program_configuration_and_socket(tmp_path: Path, uni
     host_units.install_units(PROGRAM, Path("/etc/a $b.toml"), SOCKET, tmp_path)
     daemon, wake = read(units / "seamless.service"), read(units / "seamless-wake.service")
     assert daemon["Service"]["ExecStart"] == '"/opt/100%% ours/bin/seamless" daemon --config "/etc/a $$b.toml"'
-    assert wake["Service"]["ExecStop"] == '"/opt/100%% ours/bin/seamless" wake --all --save'
+    assert wake["Service"]["ExecStop"] == '"/opt/100%% ours/bin/seamless" prepare-reboot'
     assert wake["Service"]["Environment"] == '"SEAMLESS_SOCKET=/run/other/api.sock"'
 
 

@@ -1,0 +1,19 @@
+"""Where libvirt keeps what its API does not tell."""
+
+import re
+from pathlib import Path
+
+RUNNING = Path("/run/libvirt/qemu")
+SAVED = Path("/var/lib/libvirt/qemu/save")
+QEMU_CONF = Path("/etc/libvirt/qemu.conf")
+_RAM = Path("/var/lib/libvirt/qemu/ram")
+
+
+def qemu_conf() -> str:
+    return QEMU_CONF.read_text(errors="replace") if QEMU_CONF.exists() else ""
+
+
+def ram_folder() -> Path:
+    """It has a folder for each QEMU whose RAM is a file, named after the domain's ID."""
+    found = re.search(r"""^\s*memory_backing_dir\s*=\s*["'](.+?)["']""", qemu_conf(), re.MULTILINE)
+    return Path(found[1], "libvirt/qemu") if found else _RAM

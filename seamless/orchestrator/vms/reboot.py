@@ -1,0 +1,73 @@
+"""Before the host goes down: take each parked VM to disk, one at a time, so that it comes back parked.
+
+A copy would not outlast the host. So a VM that has any is let take them home, and is parked again with guards only.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from seamless.orchestrator.capacity.admission import Admission
+from seamless.orchestrator.cycle.cycle import Cycle
+from seamless.orchestrator.cycle.parked_monitor import deepen_now
+from seamless.orchestrator.cycle.state import State
+from seamless.orchestrator.store.events import Events
+from seamless.orchestrator.vms.policies import Policies
+from seamless.orchestrator.vms.registry import Entry, Registry
+from seamless.protocol.api import Progress
+from seamless.protocol.errors import SeamlessError
+
+_REASON = "the host is about to reboot"
+_ATTEMPTS = 2
+
+
+def _paused(entry: Entry) -> Cycle | None:
+    cycle = entry.lifecycle.away
+    is_parked = cycle and cycle.course.state is State.PARKED and not cycle.triggers.first
+    return cycle if cycle and is_parked and cycle.strategy.pauses else None
+
+
+def is_ready(entry: Entry) -> bool:
+    return bool((cycle := _paused(entry)) and cycle.strategy.ends_qemu and not cycle.log.record.groups)
+
+
+@dataclass(frozen=True)
+class Reboot:
+    registry: Registry
+    policies: Policies
+    admission: Admission
+    events: Events
+    progress: Callable[[Progress], None]
+
+    def prepare(self) -> None:
+        """Whatever is not `is_ready` afterwards must be woken."""
+        with self.admission.preparing_reboot():
+            for entry in [each for each in self.registry.all() if _paused(each)]:
+                self.progress(Progress(entry.vm.name, "save", "Taking it to disk"))
+                for attempts_left in reversed(range(_ATTEMPTS)):  # A keep-alive may turn one round.
+                    try:
+                        self._to_disk(entry)
+                        break
+                    except SeamlessError as error:
+                        if not attempts_left or not _paused(entry):
+                            message = f"it cannot stay parked through the reboot: {error}"
+                            self.events.add(entry.vm.name, "park_failed", message, entry.vm.uuid)
+                            break
+
+    def _to_disk(self, entry: Entry) -> None:
+        if (cycle := _paused(entry)) and cycle.log.record.groups:
+            settings = dataclasses.replace(self.policies.settings(entry.vm), strategy="disk", copies="off")
+            entry.lifecycle.park_afresh(settings, _REASON)
+        elif cycle and not cycle.strategy.ends_qemu:
+            cycle.triggers.have_done(partial(deepen_now, cycle, _REASON))
+        if (cycle := _paused(entry)) and is_ready(entry):
+            cycle.triggers.have_done(partial(_withhold_autostart, cycle))
+
+
+def _withhold_autostart(cycle: Cycle) -> None:
+    """libvirt would wake it at the boot. The setting is on record before it changes."""
+    if cycle.machine.autostarts():
+        cycle.log.update(autostarts=True)
+        cycle.log.sync()
+        cycle.machine.set_autostart(False)
