@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import bare, crowd, large, release, servers, silence, sinks, squeeze, wake
+from benchmarks import bare, crowd, disk, large, release, servers, silence, sinks, squeeze, wake
 from benchmarks.plot import plot
 from benchmarks.report import Report, summarise
 from seamless.lab import guests
@@ -24,6 +24,7 @@ SUITES: dict[str, Callable[[int], Report]] = {
     "silence": silence.measure,
     "squeeze": squeeze.measure,
     "bare": bare.measure,
+    "disk": disk.measure,
 }
 
 

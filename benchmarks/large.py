@@ -11,17 +11,17 @@ from seamless.lab.clients import KEEPALIVES, Login
 from seamless.sink.image import SUITE
 
 LARGE, SMALL = "8 GiB, 6 in use", "1 GiB"
-# Not zeros, which a kernel may keep without writing them to swap.
-_FILL = (
+# Not zeros, which a kernel may keep without writing them to swap. It takes the number of pieces of 8 MiB.
+FILL = (
     "mount --mkdir -t tmpfs -o size=7G tmpfs /run/data; head -c 8M /dev/urandom > /run/data/seed; "
-    "cat $(yes /run/data/seed | head -768) > /run/data/ballast"
+    "cat $(yes /run/data/seed | head -{}) > /run/data/ballast"
 )
 
 
 def measure(rounds: int) -> Report:
     bring_up(1, 8192, (), "ovs", say)
     guests.start_guest(layout.VMS[1], images.guest_image((), SUITE, say), 1024, "ovs", say)
-    guests.ssh(layout.VMS[0].name, _FILL, timeout=1800)
+    guests.ssh(layout.VMS[0].name, FILL.format(768), timeout=1800)
     both = {LARGE: Guest(layout.VMS[0]), SMALL: Guest(layout.VMS[1])}
     samples: dict[str, list[Sample]] = defaultdict(list)
     with contextlib.ExitStack() as opened:

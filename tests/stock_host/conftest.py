@@ -11,7 +11,7 @@ from tests.stock_host.machine import StockHost
 from tests.stock_host.operating import Operator
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def stock():
     built = host_image()
     with tempfile.TemporaryDirectory(prefix="stock-", dir="/var/tmp") as folder:

@@ -19,6 +19,7 @@ class StockHost:
     def __init__(self, folder, built):
         self.folder, self._built, self._root = folder, built, built / "root"
         self.disk, self.process = folder / "disk.qcow2", None
+        self.more_words = ""  # for its kernel
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
         (folder / "known_hosts").write_text("* " + layout.SSH_HOST_KEY.with_suffix(".pub").read_text())
@@ -33,6 +34,7 @@ class StockHost:
         (kernel,) = self._root.glob("boot/vmlinuz-*")
         processor = ("kvm", "-cpu", "host") if accelerator() == "KVM" else ("tcg", "-cpu", "max,la57=off")
         words = "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 mitigations=off"
+        words = f"{words} {self.more_words}".strip()
         return (
             *("-machine", "q35", "-m", "3072", "-accel", *processor, "-nodefaults", "-display", "none"),
             *("-kernel", kernel, "-initrd", self._root / "boot/lab.img", "-append", words),

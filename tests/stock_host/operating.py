@@ -42,9 +42,9 @@ class Operator:
     def status(self):
         return json.loads(self.run("seamless status web1 --json"))
 
-    def events(self):
+    def events(self, since=0):
         events = map(json.loads, self.run("seamless events web1 --json").splitlines())
-        return [(each["kind"], each["message"]) for each in events if each["at"] >= self.began]
+        return [(each["kind"], each["message"]) for each in events if each["at"] >= max(self.began, since)]
 
     def park(self, strategy="swap"):
         self.note_parked(status := json.loads(self.run(f"seamless park web1 --strategy {strategy} --json")))

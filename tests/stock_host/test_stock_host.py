@@ -155,7 +155,8 @@ def test_a_parked_login_outlasts_a_restart_and_an_upgrade(operator, tmp_path):
     operator.settle()
 
 
-def test_a_parked_guest_is_shut_down_in_good_order_with_its_host(operator, stock):
+def test_a_parked_guest_that_cannot_go_to_disk_is_shut_down_in_good_order_with_its_host(operator, stock):
+    """Its NIC has an nwfilter."""
     operator.in_guest("systemd-run --remain-after-exit -p 'ExecStop=/usr/bin/touch /root/stopped' true")
     operator.park()
     stock.run("systemd-run --on-active=2 systemctl poweroff")
