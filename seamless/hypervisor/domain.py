@@ -12,7 +12,7 @@ import libvirt
 import libvirt_qemu
 
 from seamless.hypervisor import places
-from seamless.hypervisor.domain_xml import has_lock_manager, has_metadata, read_hardware
+from seamless.hypervisor.domain_xml import METADATA_URI, has_lock_manager, is_marked, read_hardware
 from seamless.hypervisor.machine import Hardware, KnownLease, Listed
 from seamless.hypervisor.qemu_agent import LibvirtQemuAgent
 from seamless.hypervisor.shelf import LibvirtShelf
@@ -22,7 +22,6 @@ from seamless.linux import procfs
 from seamless.protocol.errors import SeamlessError, UnknownVm
 
 log = logging.getLogger(__name__)
-METADATA_URI = "urn:seamless:1"
 _ACTIVE = {
     libvirt.VIR_DOMAIN_RUNNING: "running",
     libvirt.VIR_DOMAIN_BLOCKED: "running",
@@ -264,7 +263,7 @@ class Domain:
     def is_marked(self) -> bool:
         with self._domain("describe") as domain:
             saved = not domain.isActive() and domain.hasManagedSaveImage()
-            return has_metadata(domain.managedSaveGetXMLDesc() if saved else domain.XMLDesc(), METADATA_URI, "parked")
+            return is_marked(domain.managedSaveGetXMLDesc() if saved else domain.XMLDesc())
 
     def balloon_bytes(self) -> int:
         with self._domain("read the balloon of") as domain:

@@ -8,6 +8,7 @@ from seamless.hypervisor.saved_image import SHARED_FILE, backing_of
 from seamless.protocol.guest import CHANNEL_NAME
 from seamless.protocol.nic import Nic
 
+METADATA_URI = "urn:seamless:1"
 _UNDIVERTABLE = {"direct": "macvtap", "hostdev": "SR-IOV", "user": "user-mode networking", "vhostuser": "vhost-user"}
 _PINNED_MEMORY = {
     "memoryBacking/hugepages": "it uses huge pages, which cannot be swapped",
@@ -45,6 +46,10 @@ def _attribute(element: ElementTree.Element, path: str, name: str) -> str:
 
 def has_metadata(xml: str, namespace: str, element: str) -> bool:
     return ElementTree.fromstring(xml).find(f"metadata/{{{namespace}}}{element}") is not None
+
+
+def is_marked(xml: str) -> bool:
+    return has_metadata(xml, METADATA_URI, "parked")
 
 
 def has_lock_manager(qemu_conf: str) -> bool:

@@ -46,7 +46,7 @@ def runs_on(name: str, ram: Path) -> bool:
 
 
 def restore_paused(domain: libvirt.virDomain, state: Path, ram: Path, is_shared: bool) -> None:
-    """If this raises, the VM has no QEMU. Unless `is_shared`, the file has no name in libvirt's folder afterwards."""
+    """If this raises, a QEMU that is left is unchecked. Unless `is_shared`, libvirt's folder keeps no name of the file."""
     for attempts_left in reversed(range(_ATTEMPTS)):
         with contextlib.ExitStack() as lent, ThreadPoolExecutor(1) as pool:
             status = places.RUNNING / f"{domain.name()}.xml"
@@ -60,7 +60,7 @@ def restore_paused(domain: libvirt.virDomain, state: Path, ram: Path, is_shared:
                 if runs_on(domain.name(), ram):
                     return
                 domain.destroy()
-            elif not (number and attempts_left):
+            elif not (number and attempts_left) or domain.isActive():
                 raise error
     raise SeamlessError(f"QEMU did not take its RAM from {ram}")
 

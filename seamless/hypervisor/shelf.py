@@ -21,9 +21,11 @@ from xml.etree import ElementTree
 import libvirt
 
 from seamless.hypervisor import places, ram_file, stream, ties, wake_pages
+from seamless.hypervisor.domain_xml import is_marked
 from seamless.hypervisor.machine import Changed
 from seamless.hypervisor.saved_image import PRIVATE_FILE, Header, backing_of
 from seamless.hypervisor.ties import Ties
+from seamless.linux.waiting import wait_until
 from seamless.protocol.errors import SeamlessError
 from seamless.service import faults
 
@@ -31,7 +33,7 @@ log = logging.getLogger(__name__)
 Handle = Callable[[str], AbstractContextManager[libvirt.virDomain]]
 _MIB = 1 << 20
 _SPARE_BYTES = 256 * _MIB  # A full disk would stop other VMs.
-_POLL_SECONDS = 0.02
+_POLL_SECONDS, _JOB_SECONDS = 0.02, 1800
 
 
 def check_room(folder: Path, needed_bytes: int) -> None:
@@ -39,6 +41,22 @@ def check_room(folder: Path, needed_bytes: int) -> None:
         raise SeamlessError(
             f"{folder} has {free_bytes // _MIB} MiB free, and {(needed_bytes + _SPARE_BYTES) // _MIB} MiB are needed"
         )
+
+
+def await_rest(domain: libvirt.virDomain) -> None:
+    """libvirtd goes on with a save or a start whose caller has gone. Only its outcome can be judged."""
+
+    def is_at_rest() -> bool:
+        state, reason = domain.state()
+        busy = (libvirt.VIR_DOMAIN_PAUSED_STARTING_UP, libvirt.VIR_DOMAIN_PAUSED_SAVE)
+        if state != libvirt.VIR_DOMAIN_PAUSED or reason in busy:
+            return bool(state != libvirt.VIR_DOMAIN_PAUSED)
+        with contextlib.suppress(libvirt.libvirtError):  # It has just ended.
+            return bool(domain.jobInfo()[0] == libvirt.VIR_DOMAIN_JOB_NONE)
+        return False
+
+    if not wait_until(is_at_rest, _JOB_SECONDS, _POLL_SECONDS):
+        raise SeamlessError(f"libvirt has been saving or starting it for {_JOB_SECONDS} s")
 
 
 def private_folder(folder: Path) -> None:
@@ -141,17 +159,21 @@ class LibvirtShelf:
         wake_pages.fetch(self._pages, self._ram)
 
     def note_pages(self, pid: int, ram_bytes: int) -> None:
-        private_folder(self._folder)
-        wake_pages.note(self._pages, pid, ram_bytes)
+        with contextlib.suppress(OSError):  # The next wake is only slower.
+            self._folder.parent.mkdir(0o700, exist_ok=True)
+            wake_pages.note(self._pages, pid, ram_bytes)
 
     def restore_paused(self) -> None:
         with self._handle("restore") as domain:
+            await_rest(domain)
             if domain.isActive():
                 if not (self._lent.exists() and domain.hasManagedSaveImage()):  # Somebody else may be starting it.
                     return
                 # A daemon was killed before it had checked the RAM.
                 if domain.state()[0] != libvirt.VIR_DOMAIN_PAUSED or ram_file.runs_on(self._name, self._ram):
                     self._remove_image(domain)
+                    return
+                if not is_marked(domain.XMLDesc()):  # Somebody has booted it afresh.
                     return
                 domain.destroy()
                 Ties.read(self._ties).retied().write(self._ties)
@@ -182,6 +204,8 @@ class LibvirtShelf:
             self._lent.touch()
             ram_file.restore_paused(domain, self._rest, self._ram, is_shared=False)
         except (libvirt.libvirtError, SeamlessError, OSError) as error:
+            if domain.isActive():  # The next try checks its RAM.
+                raise
             self._lent.unlink(missing_ok=True)
             log.warning("its whole image is read, as it does not wake on demand: %s", error, extra={"vm": self._name})
             return False

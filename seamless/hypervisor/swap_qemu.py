@@ -11,17 +11,17 @@ import libvirt
 import libvirt_qemu
 
 from seamless.hypervisor import places, ram_file, ties
+from seamless.hypervisor.domain_xml import is_marked
 from seamless.hypervisor.machine import Changed, Hardware
 from seamless.hypervisor.saved_image import SHARED_FILE, Header, backing_of, with_backing
-from seamless.hypervisor.shelf import Handle, check_room, private_folder
+from seamless.hypervisor.shelf import Handle, await_rest, check_room, private_folder
 from seamless.hypervisor.stream import Splitter
 from seamless.hypervisor.ties import Ties
 from seamless.linux import procfs
-from seamless.linux.waiting import wait_until
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.service import faults
 
-_JOB_SECONDS = 1800
+_HELD = "seamless"  # a folder for root alone, as QEMU lets anybody read its file
 
 
 def _emulator(xml: str) -> str:
@@ -50,7 +50,7 @@ class LibvirtQemuSwap:
     @property
     def _ram(self) -> Path:
         """libvirt deletes the RAM's own name with its QEMU. This one is of no use in another boot of the host."""
-        return places.ram_folder() / f"seamless-{self._folder.stem}-{procfs.boot_id()}"
+        return places.ram_folder() / _HELD / f"{self._folder.stem}-{procfs.boot_id()}"
 
     def share_ram(self) -> None:
         with self._handle("change") as domain:
@@ -78,16 +78,19 @@ class LibvirtQemuSwap:
             if hardware.shares_ram:
                 if not (area := ram_file.ram_area(hardware.pid, hardware.memory_bytes)):
                     raise SeamlessError("its RAM is not one file")
+                self._ram.parent.mkdir(0o700, exist_ok=True)
                 os.link(area.name, self._ram)
                 if not ram_file.runs_on(self._name, self._ram):
                     raise SeamlessError(f"its RAM is not in {area.name}")
                 _ignore_shared(domain, True)
+            Ties(started=places.last_start(self._name)).write(self._ties)
             domain.saveFlags(str(self._state), None, libvirt.VIR_DOMAIN_SAVE_PAUSED)
         self._tie()
 
     def _tie(self) -> None:
         """The disks are not synced, as clients are waiting. A power cut may so make them look changed."""
-        Ties(disks={each: ties.stamp(each) for each in ties.own_disks(Header.read(self._state).xml)}).write(self._ties)
+        disks = {each: ties.stamp(each) for each in ties.own_disks(Header.read(self._state).xml)}
+        Ties(disks=disks, started=places.last_start(self._name)).write(self._ties)
 
     def is_unplugged(self) -> bool:
         with contextlib.suppress(OSError, SeamlessError):
@@ -97,15 +100,15 @@ class LibvirtQemuSwap:
 
     def replug_paused(self, hardware: Hardware) -> str:
         with self._handle("restore") as domain:
-            # libvirtd goes on with what a daemon that was killed had asked for.
-            wait_until(lambda: not hardware.is_alive() or not self._is_saving(domain), _JOB_SECONDS, 0.05)
+            await_rest(domain)
             if hardware.is_alive():
                 if hardware.shares_ram:
                     _ignore_shared(domain, False)
                 return "it could not be saved"
             if domain.isActive():
                 is_unchecked = hardware.shares_ram and domain.state()[0] == libvirt.VIR_DOMAIN_PAUSED
-                if not (is_unchecked and self.is_unplugged()) or ram_file.runs_on(self._name, self._ram):
+                is_ours = is_marked(domain.XMLDesc()) and self.is_unplugged()
+                if not (is_unchecked and is_ours) or ram_file.runs_on(self._name, self._ram):
                     self._state.unlink(missing_ok=True)
                     return ""
                 domain.destroy()
@@ -119,17 +122,13 @@ class LibvirtQemuSwap:
             ties.sync(self._folder)
             return refusal
 
-    @staticmethod
-    def _is_saving(domain: libvirt.virDomain) -> bool:
-        with contextlib.suppress(libvirt.libvirtError):  # It has just ended.
-            return bool(domain.jobInfo()[0] != libvirt.VIR_DOMAIN_JOB_NONE)
-        return True
-
     def _restore(self, domain: libvirt.virDomain, shares_ram: bool) -> str:
-        if disks := ties.changed(Ties.read(self._ties).disks):
+        known = Ties.read(self._ties)
+        has_run = places.last_start(self._name) not in (known.started, "")
+        if has_run or ties.changed(known.disks):
             raise Changed(
-                f"{disks[0]} has changed since the VM was stopped for its upgrade, and the guest would ruin it; "
-                f"boot the VM afresh with `virsh start {self._name}`"
+                "it has been started, or its disks have changed, since it was stopped for its upgrade, and the guest "
+                f"would ruin them; boot it afresh with `virsh start {self._name}`"
             )
         header, defined = Header.read(self._state), _defined(domain)
         old, backing = _emulator(header.xml), backing_of(defined)
@@ -165,6 +164,6 @@ class LibvirtQemuSwap:
             with contextlib.suppress(SeamlessError), self._handle("describe") as domain:
                 for xml in (domain.XMLDesc(), _defined(domain)):
                     ram_file.stand_down(self._old, Path(_emulator(xml)))
-        for held in places.ram_folder().glob(f"seamless-{self._folder.stem}-*"):
+        for held in self._ram.parent.glob(f"{self._folder.stem}-*"):
             held.unlink()
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -56,11 +56,12 @@ def changed(known: dict[str, str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Ties:
-    """A stored format: a new field needs a default. All are stamps by path."""
+    """A stored format: a new field needs a default. The tables are stamps by path."""
 
     state: dict[str, str] = field(default_factory=dict)
     disks: dict[str, str] = field(default_factory=dict)
     ram: dict[str, str] = field(default_factory=dict)  # the files that were made from the state
+    started: str = ""  # the VM's last start, for a state that libvirt does not use up at the next
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -30,6 +30,7 @@ class Call(enum.IntEnum):
     MUNMAP = 11
     BRK = 12
     RT_SIGACTION = 13
+    MINCORE = 27
     GETITIMER = 36
     SETITIMER = 38
     CONNECT = 42

@@ -10,7 +10,6 @@ from pathlib import Path
 from ryu_apps import rules
 from ryu_apps.channel import ChannelError
 from ryu_apps.switch import SwitchError
-from seamless.linux import procfs
 from seamless.linux.programs import ProgramFailed, run
 from seamless.network import flow_cache
 from seamless.network.diversion import Diversion
@@ -65,9 +64,7 @@ class OpenVswitchDiversion(Diversion):
             values = self._vsctl("--if-exists", "get", "port", self.nic.tap, *_PORT_SETTINGS)
             if not values or not self.has_tap():  # If the VM is on disk, the ports are still in place.
                 return
-            add = ("--", "--may-exist", "add-port", self.nic.bridge)
-            settings = (f"{name}={value}" for name, value in zip(_PORT_SETTINGS, values, strict=True))
-            self._vsctl(*add, self.outer_name, *settings, *add, self.inner_name, f"tag={_RESERVED_VLAN}")
+            self._add_ports(values)
             ports = self._ports()
             # Frames for a muted port are lost, so first none may go there. The old flows can undo the first lesson.
             for _ in range(2):
@@ -87,12 +84,22 @@ class OpenVswitchDiversion(Diversion):
             app.forget(self._bridge, self.outer_name, ports)
 
     def rejoin(self) -> bool:
-        """Its database has kept the ports with their VLANs. A change to it makes the switch look for their taps."""
+        """Its database has kept the ports with their VLANs, but it takes up new taps only as new ports."""
         with contextlib.suppress(ProgramFailed):
-            for name in (self.outer_name, self.inner_name):
-                self._vsctl("set", "interface", name, f"other_config:seamless-boot={procfs.boot_id()}")
-            return bool(self._port_number(self.outer_name))
+            if values := self._vsctl("--if-exists", "get", "port", self.outer_name, *_PORT_SETTINGS):
+                self._remove_ports()
+                self._add_ports(values)
+                return bool(self._port_number(self.outer_name))
         return False
+
+    def _add_ports(self, values: list[str]) -> None:
+        add = ("--", "--may-exist", "add-port", self.nic.bridge)
+        settings = (f"{name}={value}" for name, value in zip(_PORT_SETTINGS, values, strict=True))
+        self._vsctl(*add, self.outer_name, *settings, *add, self.inner_name, f"tag={_RESERVED_VLAN}")
+
+    def _remove_ports(self, *options: str) -> None:
+        remove = ("--", "--if-exists", "del-port")
+        self._vsctl(*options, *remove, self.outer_name, *remove, self.inner_name)
 
     def release(self) -> None:
         with self._app() as app:
@@ -110,7 +117,6 @@ class OpenVswitchDiversion(Diversion):
     def close(self) -> None:
         self._openflow.abandon(self._bridge, self.outer_name)
         try:
-            remove = ("--", "--if-exists", "del-port")
-            self._vsctl("--no-wait", *remove, self.outer_name, *remove, self.inner_name)
+            self._remove_ports("--no-wait")
         finally:
             super().close()

@@ -26,7 +26,7 @@ def disk_lab(bridge_kind):
 def vm(disk_lab, bridge_kind):
     with checked(RealVm(layout.VMS[0]), bridge_kind) as vm:
         yield vm
-    assert [*SAVED.glob("*/*"), *ram_files().glob("seamless-*")] == []
+    assert [*SAVED.glob("*/*"), *ram_files().glob("seamless/*")] == []
 
 
 @pytest.fixture

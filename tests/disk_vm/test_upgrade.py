@@ -1,12 +1,14 @@
+import re
 import subprocess
 
 import pytest
 
 from seamless.client import Refused, RolledBack
-from seamless.lab import layout, network
+from seamless.lab import guests, layout, network
+from seamless.linux import procfs
 from tests.disk_vm.memory import Witness, arm, mapping, settle
 from tests.disk_vm.qemus import OWN
-from tests.driving import eventually
+from tests.driving import eventually, supervisor_stopped
 from tests.vm.real_vm import seamless, virsh
 
 
@@ -48,6 +50,15 @@ def test_a_parked_vm_stays_parked_with_its_copies(vm, qemu):
     assert witness.is_whole()
 
 
+def test_a_park_writes_out_the_ram_that_an_upgrade_has_brought_along(vm, qemu):
+    witness = Witness(vm, 100)
+    vm.api.upgrade(vm.name)
+    vm.park()
+    ram = re.search(r"(?s)/pc\.ram\n.*?\nSwap: +(\d+)", procfs.text(f"/proc/{vm.qemu()}/smaps"))
+    assert int(ram[1]) << 10 > 200 << 20
+    assert witness.is_whole()
+
+
 def test_a_qemu_that_cannot_take_it_leaves_it_under_the_old_one(vm, qemu):
     witness = Witness(vm)
     qemu.install_script("exit 1")
@@ -68,6 +79,19 @@ def test_a_daemon_that_is_killed_in_an_upgrade_loses_nothing(vm, qemu, point):
     assert seamless("upgrade", vm.name).returncode
     settle(vm)
     assert (witness.is_whole(), mapping(vm).inode, (layout.FAULTS / point).exists()) == (True, ram, False)
+
+
+@pytest.mark.long
+def test_a_vm_that_has_run_since_it_was_stopped_for_its_upgrade_does_not_get_its_old_ram(vm, qemu):
+    arm("park.unplug.after", "kill")
+    with supervisor_stopped():
+        assert seamless("upgrade", vm.name).returncode
+        virsh("start", vm.name)
+        virsh("destroy", vm.name)
+    eventually(lambda: vm.answers() and "it has been started" in vm.status().problem, 60)
+    assert virsh("domstate", vm.name) == "shut off"
+    virsh("start", vm.name)
+    guests.await_boot(vm.station)
 
 
 @pytest.mark.long

@@ -20,8 +20,7 @@ SET_ASIDE = "memmap=768M!4G"
 OUTCOMES = ("kept", "resumed", "memory_lost")
 # The network is routed, so that a client outside the host can outlive its reboot.
 ROUTED = """
-virsh net-dumpxml --inactive default | sed "/<forward/,/<\\/forward>/d; /<forward/d; /<\\/name>/a <forward mode='open'/>" > net.xml
-virsh net-define net.xml; nft flush ruleset; iptables -F
+virsh net-define /dev/stdin; nft flush ruleset; iptables -F
 printf 'net.ipv4.ip_forward=1\\nnet.ipv4.conf.all.proxy_arp=1\\n' > /etc/sysctl.d/routed.conf; sysctl -q --system
 mkdir -p /etc/systemd/system/seamless.service.d /var/log/journal
 printf '[Service]\\nEnvironment=SEAMLESS_FAULTS=/run/faults\\n' > /etc/systemd/system/seamless.service.d/faults.conf
@@ -68,7 +67,10 @@ def is_mapped_from_a_file(operator, permissions):
 
 
 def test_the_host_is_set_up(operator):
-    operator.run(ROUTED)
+    network = operator.run("virsh net-dumpxml --inactive default")
+    operator.run(
+        ROUTED, re.sub(r"(?s)<forward[^>]*/>|<forward.*</forward>", "<forward mode='open'/>", network).encode()
+    )
     operator.run("virsh update-device web1 /dev/stdin --live --config", re.sub("<filterref.*", "", INTERFACE).encode())
     operator.run(f"DEBIAN_FRONTEND=noninteractive apt -y install {operator.send(package('seamless'))}")
     operator.run("seamless setup --swap 2G --docker; seamless agent install web1")
@@ -168,5 +170,5 @@ def test_after_any_other_power_cut_the_vm_boots_afresh(operator, point, command)
     assert cut_power(operator, point, command) == "memory_lost"
     assert operator.run(f"virsh domstate web1; ls {SAVED}") == "shut off"
     operator.run("virsh start web1")
-    leftovers = "find /var/lib/seamless/saved -mindepth 2; find /var/lib/libvirt/qemu/ram -name 'seamless-*'"
+    leftovers = "find /var/lib/seamless/saved -mindepth 2; find /var/lib/libvirt/qemu/ram -path '*/seamless/*'"
     eventually(lambda: not operator.run(f"sleep 2; {leftovers}"), 120, lambda: operator.run(leftovers))

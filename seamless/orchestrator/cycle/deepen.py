@@ -1,15 +1,14 @@
 """Take a VM that is parked with a QEMU on to `disk`. It does not run meanwhile, and its copies go on answering."""
 
-import contextlib
-import dataclasses
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from seamless.orchestrator.cycle.check import check_disk
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.cycle.steps.save import Save
 from seamless.orchestrator.cycle.triggers import TurnedRound
+from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.service import faults
 
@@ -32,21 +31,13 @@ def deepen(cycle: Cycle, reason: str, tend: Callable[[], object]) -> None:
     with cycle.host.admission.parking(proceed):
         if cycle.strategy.in_swap:
             cycle.shelf.note_pages(before.hardware.pid, before.hardware.memory_bytes)
-        log.update(state=_DEEPENING, steps=(*before.steps, Save.name))
-        save = cycle.step(Save)
         try:
+            log.update(state=_DEEPENING, steps=(*before.steps, Save.name))
             faults.point("deepen.before")
-            dataclasses.replace(save, proceed=proceed).do()  # type: ignore[call-arg]
+            Save(cycle.machine, cycle.shelf, cycle.traffic, log, proceed).do()
             faults.point("deepen.after")
-        except (SeamlessError, TurnedRound) as error:
-            if not before.hardware.is_alive() or cycle.triggers.first:
-                cycle.triggers.wake_for("failure", str(error))  # The wake undoes the step.
-                raise
-            with _or_wake(cycle):
-                for nic in cycle.traffic.nics:
-                    nic.follow(nic.nic)
-                save.undo()
-                log.note(state=State.PARKED, steps=before.steps)
+        except (SeamlessError, TurnedRound):
+            _go_back(cycle, before)
             raise
     log.note(state=State.PARKED, strategy="disk", cap=None, cpu_weight=None, trimmed_bytes=0)
     log.sync()
@@ -54,10 +45,15 @@ def deepen(cycle: Cycle, reason: str, tend: Callable[[], object]) -> None:
     log.event("deepened", f"it went from {before.strategy} to disk, as {reason}")
 
 
-@contextlib.contextmanager
-def _or_wake(cycle: Cycle) -> Iterator[None]:
+def _go_back(cycle: Cycle, before: ParkRecord) -> None:
+    """Unless libvirt is known to have given the save up, the VM is woken, which undoes the step too."""
     try:
-        yield
+        if cycle.triggers.first or cycle.machine.busy_with() or cycle.machine.state() != "paused":
+            raise SeamlessError("its save was interrupted")
+        for nic in cycle.traffic.nics:
+            nic.follow(nic.nic)
+        cycle.step(Save).undo()
+        cycle.log.note(state=State.PARKED, steps=before.steps)
     except (SeamlessError, OSError) as error:
         cycle.triggers.wake_for("failure", str(error))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from seamless.linux import procfs
 from seamless.orchestrator.capacity.admission import Admission
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.parked_monitor import deepen_now
@@ -16,7 +17,6 @@ from seamless.orchestrator.store.events import Events
 from seamless.orchestrator.vms.policies import Policies
 from seamless.orchestrator.vms.registry import Entry, Registry
 from seamless.protocol.api import Progress
-from seamless.protocol.errors import SeamlessError
 
 _REASON = "the host is about to reboot"
 _ATTEMPTS = 2
@@ -49,7 +49,7 @@ class Reboot:
                     try:
                         self._to_disk(entry)
                         break
-                    except SeamlessError as error:
+                    except Exception as error:  # The other VMs must have their turn.
                         if not attempts_left or not _paused(entry):
                             message = f"it cannot stay parked through the reboot: {error}"
                             self.events.add(entry.vm.name, "park_failed", message, entry.vm.uuid)
@@ -62,12 +62,11 @@ class Reboot:
         elif cycle and not cycle.strategy.ends_qemu:
             cycle.triggers.have_done(partial(deepen_now, cycle, _REASON))
         if (cycle := _paused(entry)) and is_ready(entry):
-            cycle.triggers.have_done(partial(_withhold_autostart, cycle))
+            cycle.triggers.have_done(partial(_seal, cycle))
 
 
-def _withhold_autostart(cycle: Cycle) -> None:
-    """libvirt would wake it at the boot. The setting is on record before it changes."""
-    if cycle.machine.autostarts():
-        cycle.log.update(autostarts=True)
-        cycle.log.sync()
-        cycle.machine.set_autostart(False)
+def _seal(cycle: Cycle) -> None:
+    """libvirt's autostart would wake it at the boot. The first release did not record the boot that it parked in."""
+    cycle.log.update(autostarts=cycle.log.record.autostarts or cycle.machine.autostarts(), boot_id=procfs.boot_id())
+    cycle.log.sync()
+    cycle.machine.set_autostart(False)

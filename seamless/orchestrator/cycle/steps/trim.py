@@ -9,6 +9,7 @@ from seamless.orchestrator.cycle.steps.cap import BULK_TARGET_BYTES, FLOOR_BYTES
 from seamless.orchestrator.cycle.steps.step import Made, Step
 from seamless.orchestrator.store.park_log import ParkLog
 from seamless.protocol.errors import SeamlessError
+from seamless.swap_suspend import inherited
 from seamless.swap_suspend import working_set as pages
 
 _COUNTED_PAGE_TABLE_BYTES = 4 * MIB  # towards `resident_target`; a guest of 1 GiB has less
@@ -32,6 +33,8 @@ class Trim(Step):
         cap.squeeze(FLOOR_BYTES, self.proceed)
         if (kept_bytes := cap.charged_bytes()) > max(BULK_TARGET_BYTES, record.awake_bytes // 2):
             raise SeamlessError(f"{kept_bytes // MIB} MiB of its memory would not go into swap; add swap to the host")
+        if record.hardware.shares_ram and not record.trimmed_bytes:
+            inherited.page_out(pid, record.hardware.memory_bytes, self.proceed)
         # They cannot be swapped, and those of a large guest would leave no room for the pages that it wakes with.
         table_bytes = _page_table_bytes(pid) + cap.nested_table_bytes()
         most_bytes = self.settings.resident_target_bytes + max(0, table_bytes - _COUNTED_PAGE_TABLE_BYTES)
