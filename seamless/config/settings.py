@@ -24,7 +24,7 @@ class DaemonSettings(kind.Table):
     socket: kind.AbsolutePath = Path(DEFAULT_SOCKET)
     "The API's unix socket"
     state_dir: kind.AbsolutePath = Path("/var/lib/seamless")
-    "The journal and the cached files"
+    "The journal, the cached files, and the RAM of VMs on disk"
     run_dir: kind.AbsolutePath = Path("/run/seamless")
     "Checkpoints and the tracer's socket. Keep it on tmpfs: checkpoints hold private keys"
     libvirt_uri: kind.Uri = "qemu:///system"
@@ -100,7 +100,7 @@ class VmSettings(kind.Table):
     owners: Many[kind.Owner] = ()
     "Users, and groups after an `@`, who may see and control the VM"
     strategy: kind.StrategyName = "swap"
-    "`swap`, `ram` (pause only), `disk` (libvirt's managed save) or [`squeeze`](squeezing.md) (never pause)"
+    "`swap`, `ram` (pause only), [`disk`](disk.md) (no QEMU) or [`squeeze`](squeezing.md) (never pause)"
     copies: kind.Copies = "auto"
     "`on`, `off`, or `auto`: gateways are copied unless the VM has a non-root owner and its sink is on the host"
     sink_servers: Many[kind.SshAddress] = ()

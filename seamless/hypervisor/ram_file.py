@@ -46,7 +46,7 @@ def runs_on(name: str, ram: Path) -> bool:
 
 
 def restore_paused(domain: libvirt.virDomain, state: Path, ram: Path, is_shared: bool) -> None:
-    """If this raises, a QEMU that is left is unchecked. Unless `is_shared`, libvirt's folder keeps no name of the file."""
+    """After a failure, any QEMU that is left is unchecked. Only shared RAM keeps its name in libvirt's folder."""
     for attempts_left in reversed(range(_ATTEMPTS)):
         with contextlib.ExitStack() as lent, ThreadPoolExecutor(1) as pool:
             status = places.RUNNING / f"{domain.name()}.xml"

@@ -45,7 +45,7 @@ def install_units(program: Path, config: Path | None, socket: Path, root: Path =
             changed.add(name)
     run("systemctl", "enable", DAEMON_UNIT, WAKE_UNIT)  # This also reloads the units.
     run("systemctl", "restart" if DAEMON_UNIT in changed else "start", DAEMON_UNIT, timeout=_START_SECONDS)
-    run("systemctl", "start", WAKE_UNIT, timeout=_START_SECONDS)  # never restarted: stopping it wakes every VM
+    run("systemctl", "start", WAKE_UNIT, timeout=_START_SECONDS)  # never restarted: stopping it moves VMs
 
 
 def installed_units(root: Path = Path("/")) -> list[str]:

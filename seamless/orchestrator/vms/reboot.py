@@ -4,6 +4,7 @@ A copy would not outlast the host. So a VM that has any is let take them home, a
 """
 
 import dataclasses
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,7 @@ from seamless.protocol.api import Progress
 
 _REASON = "the host is about to reboot"
 _ATTEMPTS = 2
+_MOST_SECONDS = 900  # of the 25 minutes that the shutdown waits. The rest is for waking the others.
 
 
 def _paused(entry: Entry) -> Cycle | None:
@@ -42,8 +44,11 @@ class Reboot:
 
     def prepare(self) -> None:
         """Whatever is not `is_ready` afterwards must be woken."""
+        deadline = time.monotonic() + _MOST_SECONDS
         with self.admission.preparing_reboot():
             for entry in [each for each in self.registry.all() if _paused(each)]:
+                if self.admission.is_going_down and time.monotonic() > deadline and not is_ready(entry):
+                    continue
                 self.progress(Progress(entry.vm.name, "save", "Taking it to disk"))
                 for attempts_left in reversed(range(_ATTEMPTS)):  # A keep-alive may turn one round.
                     try:

@@ -4,6 +4,7 @@ import pytest
 
 from seamless.client import Refused
 from seamless.linux import systemd
+from seamless.orchestrator.vms import reboot
 from tests.unit.fake_fleet import eventually
 from tests.unit.fake_service import TENANT, TENANT_NAME, call_as
 
@@ -30,6 +31,13 @@ def test_libvirt_does_not_start_it_at_the_boot_and_gets_its_setting_back(host):
     assert not machine.autostarts()
     host.client.wake("web")
     eventually(machine.autostarts)
+
+
+def test_a_shutdown_that_runs_out_of_time_wakes_the_rest(host, monkeypatch):
+    host.define("web", "parked")
+    monkeypatch.setattr(systemd, "is_shutting_down", lambda: True)
+    monkeypatch.setattr(reboot, "_MOST_SECONDS", -1)
+    assert states(host.client.prepare_reboot()) == {"web": "running"}
 
 
 def test_a_vm_that_cannot_be_saved_is_woken(host):

@@ -23,7 +23,7 @@
       register: seamless_host_after
       changed_when: seamless_host_after.stdout != seamless_host_before.stdout
 
-    # Never seamless-wake.service, whose stopping wakes every VM.
+    # Never seamless-wake.service, whose stopping takes every parked VM to disk.
     - name: Restart the daemon, unless that just happened
       ansible.builtin.systemd_service:
         name: seamless.service
