@@ -18,6 +18,7 @@ from seamless.hypervisor.shelf import Handle, await_rest, check_room, private_fo
 from seamless.hypervisor.stream import Splitter
 from seamless.hypervisor.ties import Ties
 from seamless.linux import procfs
+from seamless.linux.programs import run
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.service import faults
 
@@ -158,6 +159,11 @@ class LibvirtQemuSwap:
             domain.connect().restoreFlags(str(self._state), None, libvirt.VIR_DOMAIN_SAVE_PAUSED)
         finally:
             original.write(self._state)
+        # QEMU has looked at every page, and so a shared file has them all.
+        with contextlib.suppress(SeamlessError, libvirt.libvirtError):
+            number = domain.connect().lookupByName(self._name).ID()
+            for ram in places.ram_folder().glob(f"{number}-*/*") if backing_of(header.xml) == SHARED_FILE else ():
+                run("fallocate", "--dig-holes", ram, timeout=600)
 
     def clear(self) -> None:
         if self._old.exists():

@@ -5,7 +5,7 @@ from pathlib import Path
 from seamless.linux.programs import run
 from seamless.protocol.errors import Refused
 
-_OPTIONS = "size=0,mode=0751,huge=advise,nosuid,nodev"
+_OPTIONS = "size=0,mode=0751,nosuid,nodev"
 _UNIT = """[Unit]
 Description=RAM of VMs that SEaMLESS can move to another QEMU
 Before=libvirtd.service virtqemud.service

@@ -1,5 +1,6 @@
 """Runs one host's services in a mount namespace of their own, and restarts any that dies."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -29,6 +30,7 @@ auth_unix_ro = "none"
 unix_sock_rw_perms = "0700"
 host_uuid = "5ea31e55-0000-4000-9000-{:012x}"
 """
+_CHILD_SUBREAPER = 36
 _PRIVATE = ("/etc/libvirt", "/etc/docker", "/var/lib/libvirt", "/var/log/libvirt", "/var/cache/libvirt")
 
 
@@ -86,9 +88,20 @@ def _services(host: layout.Host) -> dict[str, list[str]]:
     }
 
 
+def _reap_orphans() -> None:
+    """As systemd would, in a process of its own. libvirt waits until a QEMU is reaped, and some inits take seconds."""
+    libc.syscall(libc.Call.PRCTL, _CHILD_SUBREAPER, 1)
+    if os.fork():
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.wait()
+        sys.exit()
+
+
 def main() -> None:
     host, hosts = layout.Host(int(sys.argv[1])), int(sys.argv[2])
     _isolate(host)
+    _reap_orphans()
     layout.FAULTS.mkdir(exist_ok=True)
     os.environ["SEAMLESS_FAULTS"] = str(layout.FAULTS)
     services = _services(host) | (fleet.services(host) if hosts > 1 else {})

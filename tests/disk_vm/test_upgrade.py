@@ -6,6 +6,7 @@ import pytest
 from seamless.client import Refused, RolledBack
 from seamless.lab import guests, layout, network
 from seamless.linux import procfs
+from tests.disk_vm.conftest import ram_files
 from tests.disk_vm.memory import Witness, arm, mapping, settle
 from tests.disk_vm.qemus import OWN
 from tests.driving import eventually, supervisor_stopped
@@ -31,6 +32,7 @@ def test_ram_that_would_be_copied_needs_leave(vm):
 
 def test_a_download_goes_on_under_the_installed_qemu_on_the_same_ram(vm, qemu, tmp_path):
     witness, before, ram = Witness(vm), vm.qemu(), mapping(vm).inode
+    assert next(ram_files().glob("*/pc.ram")).stat().st_blocks * 512 < vm.status().memory_bytes
     assert "No VM runs on an outdated QEMU" in seamless("upgrade", "--all").stdout
     qemu.install_own()
     assert "On an outdated QEMU, until `seamless upgrade`: vm1" in seamless("status").stdout

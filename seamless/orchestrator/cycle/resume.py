@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 from seamless.hypervisor.machine import Changed
 from seamless.linux import procfs
@@ -37,16 +38,22 @@ def has_new_qemu(record: ParkRecord) -> bool:
     return Save.name in record.steps or Unplug.name in record.steps
 
 
-def resume(cycle: Cycle) -> None:
-    """Returns when the VM runs, or when there is none left to resume."""
+def resume(cycle: Cycle, on_restored: Callable[[], None]) -> None:
+    """Returns when the VM runs, or when there is none left to resume. `on_restored` follows a new QEMU's start."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
         try:
             faults.point("wake.resume")
-            if has_new_qemu(cycle.log.record):
-                restore(cycle)
+            is_restored = has_new_qemu(cycle.log.record) and restore(cycle)
+            # Only frozen originals must be kept from sending. Any other guest gets going meanwhile.
+            if is_restored and cycle.log.record.groups:
+                divert_new_taps(cycle)
             if cycle.guest.hardware.is_alive():
                 cycle.machine.resume()
+            if is_restored:
+                on_restored()
+                if not cycle.log.record.groups:
+                    divert_new_taps(cycle)
             return
         except UnknownVm:
             return
@@ -59,8 +66,8 @@ def resume(cycle: Cycle) -> None:
             time.sleep(_PAUSE_SECONDS)
 
 
-def restore(cycle: Cycle) -> None:
-    """Give it a QEMU again, in which it is paused, unless its state is lost or somebody else has started it."""
+def restore(cycle: Cycle) -> bool:
+    """Give it a QEMU again, in which it is paused, unless somebody else has started it. False if it has none."""
     machine, is_upgrade = cycle.machine, Unplug.name in cycle.log.record.steps
     for attempts_left in reversed(range(_RESTORE_ATTEMPTS)):
         was_saved = is_upgrade or machine.state() == "saved"
@@ -78,14 +85,18 @@ def restore(cycle: Cycle) -> None:
             time.sleep(_PAUSE_SECONDS)
     faults.point("wake.restored")
     if machine.state() not in ("running", "paused"):
-        return
+        return False
     hardware = machine.hardware()
     if hardware.pid != cycle.guest.hardware.pid:
         if not machine.is_marked():  # It has booted afresh.
             cycle.course.is_lost = cycle.guest.was_reset = True
         cycle.log.note(hardware=hardware, cap=None, cpu_weight=None, boot_id=procfs.boot_id())
     cycle.guest.follow(hardware)
-    for diversion, nic in zip(cycle.traffic.nics, hardware.nics, strict=False):
+    return True
+
+
+def divert_new_taps(cycle: Cycle) -> None:
+    for diversion, nic in zip(cycle.traffic.nics, cycle.guest.hardware.nics, strict=False):
         diversion.follow(nic)
 
 

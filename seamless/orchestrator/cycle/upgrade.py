@@ -10,7 +10,7 @@ from seamless.network.plan import NO_PLAN
 from seamless.orchestrator.cycle.cycle import Cycle, Vm
 from seamless.orchestrator.cycle.host import Host
 from seamless.orchestrator.cycle.park import take_steps
-from seamless.orchestrator.cycle.resume import restore
+from seamless.orchestrator.cycle.resume import divert_new_taps, restore
 from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.cycle.steps.trim import Trim
 from seamless.orchestrator.cycle.steps.unplug import Unplug, outlive_taps
@@ -79,9 +79,9 @@ def upgrade_parked(cycle: Cycle) -> None:
         outlive_taps(cycle.traffic, cycle.proceed)
         (unplug := cycle.step(Unplug)).do()
         faults.point("upgrade.unplugged")
-        restore(cycle)
-        if not cycle.guest.is_there():
+        if not (restore(cycle) and cycle.guest.is_there()):
             raise SeamlessError("its state was lost in its upgrade")
+        divert_new_taps(cycle)
         unplug.undo()
         pid = cycle.guest.hardware.pid
         log.update(state=State.PARKED, steps=before.steps, cap=Cap.of(pid), cpu_weight=CpuWeight.of(pid))

@@ -51,6 +51,11 @@ def wake(cycle: Cycle) -> Woken:
     # The request waits in the agent's channel, and is the first thing that the guest finds.
     has_channel = Capability.INSIGHT in cycle.guest.can and not has_new_qemu(record)
     early = ahead("clock", lambda: _set_clock(cycle)) if was_paused and has_channel else None
+
+    def begin_clock() -> None:
+        nonlocal early
+        early = early or ahead("clock", lambda: _set_clock(cycle))
+
     if groups:
         ahead("export", lambda: [cycle.copies.export(group) for group in groups])
     if was_paused:
@@ -58,10 +63,11 @@ def wake(cycle: Cycle) -> Woken:
             phases["resume"] = cycle.resumed_seconds
         else:
             with phase("resume", "resuming it"):
-                resume(cycle)
+                resume(cycle, begin_clock)
         with phase("clock", "setting its clock"), cycle.surviving("clock"), contextlib.suppress(NoAnswer):
             # The client is not kept waiting for a slow agent. Its clock is then set after the wake.
-            _finish_clock(cycle, early, is_stale=not gate.runs_briefly and phases["resume"] > _STALE_SECONDS)
+            is_stale = has_channel and not gate.runs_briefly and phases["resume"] > _STALE_SECONDS
+            _finish_clock(cycle, early, is_stale)
     ports = gate.open()
     copied_ports = {socket.local.port for group in groups for socket in group.sockets}
     if groups and ports and not cycle.copies.wanted and not ports & copied_ports:
