@@ -18,6 +18,7 @@ from seamless.protocol.api import (
     FleetVm,
     Policy,
     Progress,
+    Report,
     Unparked,
     Upgraded,
     VmStatus,
@@ -107,6 +108,10 @@ class Client:
     def drain(self, host: str, *, undo: bool = False, progress: Callable[[Progress], None] | None = None) -> Drained:
         """Move a host's VMs to the fleet's other hosts, and have it take none until `undo`. Only the operator may."""
         return from_plain(Drained, self._call("drain", progress, host=host, undo=undo))
+
+    def report(self, vm: str | None = None, *, seconds: float = 7 * 86400, fleet: bool = False) -> Report:
+        """What the VMs that you may see have saved in the last `seconds`, on this host or on all of the fleet's."""
+        return from_plain(Report, self._call("report", vm=vm, seconds=seconds, fleet=fleet))
 
     def why(self, vm: str) -> Explanation:
         """Why the VM is in its present state."""

@@ -50,6 +50,9 @@ class VmStatus:
     guest: str = ""  # what ran in it at its last park: "agent", "qemu-guest-agent" or "none"
     caveats: tuple[str, ...] = ()  # what a park cannot do for such a guest, and what covers that
     outdated: bool = False  # Its QEMU's program has been replaced since it started.
+    freed_bytes: int = 0  # the saving: what it really had in RAM before its parks, less what it costs now
+    observed: bool = False  # It has `observe_only`.
+    obstacle: str = ""  # why it could not be parked when that was last checked
 
     @property
     def is_squeezed(self) -> bool:
@@ -96,6 +99,7 @@ class Policy:
     overrides: dict[str, str]  # set with `seamless policy`
     effective: dict[str, str]  # the configuration, with the overrides applied
     warnings: tuple[Finding, ...] = ()
+    sources: dict[str, str] = field(default_factory=dict)  # the table of each configured key, such as "[defaults]"
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,66 @@ class Upgraded:
     message: str  # what was done
     moved: bool = False  # to the installed QEMU
     pause_seconds: float = 0.0  # of a VM that was running
+
+
+@dataclass(frozen=True)
+class Period:
+    """What one VM, or all of a report's VMs together, did in a stretch of time. The rest of it they were stopped."""
+
+    start: float  # Unix time
+    seconds: float  # its length
+    parked_seconds: float = 0.0  # paused, or on disk
+    squeezed_seconds: float = 0.0
+    awake_seconds: float = 0.0
+    saved_byte_seconds: float = 0.0  # divided by `seconds`, the memory given back on average
+    would_park_seconds: float = 0.0  # those of `awake_seconds` in which only `observe_only` kept it from parking
+    would_save_byte_seconds: float = 0.0
+    wakes: int = 0
+
+
+@dataclass(frozen=True)
+class Tally:
+    what: str
+    amount: float
+
+
+@dataclass(frozen=True)
+class VmReport:
+    """The sums are those of its periods."""
+
+    name: str
+    host: str
+    state: str  # now: as in `VmStatus`, or "squeezed"
+    memory_bytes: int = 0
+    observed: bool = False
+    parked_seconds: float = 0.0
+    squeezed_seconds: float = 0.0
+    awake_seconds: float = 0.0
+    saved_byte_seconds: float = 0.0
+    would_park_seconds: float = 0.0
+    would_save_byte_seconds: float = 0.0
+    wakes: int = 0
+    median_wake_seconds: float = 0.0  # to within a tenth
+    slowest_wake_seconds: float = 0.0  # likewise
+    woken_by: tuple[Tally, ...] = ()  # numbers of wakes, the most first
+    kept_awake_by: tuple[Tally, ...] = ()  # seconds, the most first
+    advice: str = ""  # the one change that would help most, as a shell command; empty if there is none
+    advice_reason: str = ""
+    periods: tuple[Period, ...] = ()  # oldest first. Those with nothing on record are left out.
+
+
+@dataclass(frozen=True)
+class Report:
+    since: float  # Unix time, of the first record if that is later than was asked for
+    until: float
+    vms: tuple[VmReport, ...]  # those that saved, or would have saved, the most first
+    periods: tuple[Period, ...] = ()
+    saved_bytes: int = 0  # on average
+    would_save_bytes: int = 0  # on average, on top of that
+    most_awake: int = 0  # the most VMs that were awake together; this and the next two only for the operator
+    most_awake_bytes: int = 0  # the most memory that the VMs needed together
+    more_vms: int = 0  # like these, that would fit beside that
+    problems: tuple[str, ...] = ()  # hosts of the fleet that did not answer
 
 
 @dataclass(frozen=True)
