@@ -1,7 +1,8 @@
 """Inhibitors: processes in the guest that keep it from being parked.
 
 An inhibitor is a name in the abstract unix socket namespace. Any user can bind one, even before the agent has
-started, and the kernel drops it with its process, so nothing stale is ever left. Those of systemd-inhibit(1) count too.
+started, and the kernel drops it with its process, so nothing stale is ever left. Those of systemd-inhibit(1) count too,
+and so do the timed ones.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from seamless.guest_agent import timed_inhibitors
 from seamless.protocol.errors import SeamlessError
 
 _PREFIX = b"seamless-inhibit/"
@@ -23,8 +25,8 @@ _NOT_EXECUTABLE, _NOT_FOUND, _SIGNALLED = 126, 127, 128  # the shell's exit stat
 
 
 def inhibitors(root: Path = Path("/"), against: Sequence[str] = ("sleep",)) -> tuple[str, ...]:
-    """Each as `REASON (pid N)`. logind's count if they block one of `against`; NetworkManager's only delay it."""
-    found = []
+    """Each as `REASON (WHOSE)`. logind's count if they block one of `against`; NetworkManager's only delay it."""
+    found = [each.describe() for each in timed_inhibitors.in_force(root)]
     for path in (root / "run/systemd/inhibit").glob("*[0-9]"):
         with contextlib.suppress(OSError):  # It has just ended.
             lock = dict(line.partition("=")[::2] for line in path.read_text(errors="replace").split("\n"))

@@ -12,6 +12,7 @@ from seamless.guest_agent.discovery import discover
 from seamless.guest_agent.emulation import fixed_addresses
 from seamless.guest_agent.fs_freeze import frozen_filesystems
 from seamless.guest_agent.head_start import HeadStart
+from seamless.guest_agent.park_history import Recorder
 from seamless.guest_agent.priority import AGENT_PRIORITY, hurry, relax
 from seamless.guest_agent.probing import probe_peers
 from seamless.guest_agent.usage import inhibitors, measure_usage
@@ -29,6 +30,7 @@ class Requests:
     def __init__(self, keep_clock: bool) -> None:
         self._keep_clock = keep_clock
         self.head_start = HeadStart()
+        self._recorder = Recorder()
         self._finished = False
         self._checkpoint: Checkpointing | None = None
         self._keepalives: tuple[guest.Keepalive, ...] = ()
@@ -65,6 +67,7 @@ class Requests:
         if not self._keep_clock:
             time.clock_settime_ns(time.CLOCK_REALTIME, request.unix_ns)
         self.head_start.renew()
+        self._recorder.note_resumed()
 
     def _discover(self, _: guest.Discover) -> Inventory:
         with fixed_addresses():
@@ -75,8 +78,13 @@ class Requests:
 
     def _before_park(self, request: guest.BeforePark) -> None:
         self._finished, self._lent = False, ""
+        self._recorder.begin()
         graft.finish()  # A snapshot that was taken during an earlier park brings its frozen originals back.
-        hooks.before_park()
+        try:
+            hooks.before_park()
+        except Refused as refusal:
+            self._recorder.note_objection(str(refusal))
+            raise
         if request.tsc_runs_on:
             clocksource.leave_tsc()
 
@@ -107,6 +115,7 @@ class Requests:
 
     def _confirm(self, _: guest.Confirm) -> guest.Confirmation:
         confirmation = guest.Confirmation(self._lent or self._activity(), self._keepalives)
+        self._recorder.note_objection(confirmation.activity)
         hurry(AGENT_PRIORITY)
         if not (confirmation.activity or self._keep_clock):
             self.head_start.give(self._gateways)
@@ -122,6 +131,7 @@ class Requests:
             self._finished = True
             hooks.after_wake()
             schedule.catch_up(request.slept_seconds, request.for_work)
+            self._recorder.finish(request.slept_seconds)
 
     def _activity(self) -> str:
         for group in groups.frozen_groups():

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from seamless.guest_agent import clocksource, graft, groups, park_request, priority
+from seamless.guest_agent import clocksource, graft, groups, login_notice, park_request, priority, user_server
 from seamless.guest_agent.requests import Requests
 from seamless.linux import procfs, systemd
 from seamless.protocol import framing, guest, idle
@@ -129,6 +129,8 @@ def serve(channel: str, keep_clock: bool) -> None:
     server = _Server(keep_clock)
     park_request.take_requests()
     graft.recover()
+    user_server.start()
+    login_notice.post()
     # A full collection would touch every object's page, and on the wake path most of those are in the host's swap.
     gc.freeze()
     systemd.notify("READY=1")

@@ -31,7 +31,10 @@ def identify(request: Identify) -> Identity:
 
 
 def user_of(pid: int) -> str:
-    uid = int(procfs.fields(f"/proc/{pid}/status")["Uid"].split()[0])
+    return user_name(int(procfs.fields(f"/proc/{pid}/status")["Uid"].split()[0]))
+
+
+def user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:

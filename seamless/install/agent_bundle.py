@@ -86,7 +86,7 @@ _UNINSTALL = """\
 if booted && { [ -f "$unit" ] || [ -f "$root/lib/systemd/system/$service" ]; }; then
     systemctl stop "$service"
 fi
-rm -f "$enabled" "$unit" "$unit.new" "$link" "$agent" "$agent".new.* "$unfinished"
+rm -f "$enabled" "$unit" "$unit.new" "$link" "$agent" "$agent".new.* "$unfinished" "$root/run/motd.d/seamless-agent"
 [ ! -L "$cron_link" ] || rm -f "$cron_link"  # A file there is the package's.
 rm -rf "$state" "$unit.d"
 # Hooks are the guest's own work, so only empty directories go.

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from seamless.guest_agent import login_notice
 from seamless.install.agent_bundle import build_agent, install_script, uninstall_script, unit_text
 from seamless.protocol.release import VERSION
 
@@ -143,6 +144,7 @@ def test_an_image_that_is_not_booted_is_only_enabled(guest: Guest, bundle: bytes
 
 def test_uninstalling_leaves_nothing_and_can_be_repeated(guest: Guest, bundle: bytes) -> None:
     guest.install(bundle)
+    login_notice.post(guest.root)
     script = uninstall_script(str(guest.root))
     assert guest.run(script) == (0, "", ["stop", "daemon-reload", "reset-failed"])
     assert guest.files() == set()
