@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import bare, crowd, disk, large, release, servers, silence, sinks, squeeze, wake
+from benchmarks import bare, crowd, disk, history, large, release, servers, silence, sinks, squeeze, wake
 from benchmarks.plot import plot
 from benchmarks.report import Report, summarise
 from seamless.lab import guests
@@ -25,6 +25,7 @@ SUITES: dict[str, Callable[[int], Report]] = {
     "squeeze": squeeze.measure,
     "bare": bare.measure,
     "disk": disk.measure,
+    "history": history.measure,
 }
 
 

@@ -137,12 +137,16 @@ class Client:
                     yield from_plain(Event, reply["event"])
 
     @contextmanager
-    def keep_awake(self, vm: str, reason: str = "a client asked for it") -> Iterator[None]:
+    def keep_awake(self, vm: str, reason: str = "a client of the API") -> Iterator[None]:
         """Wake the VM, and keep it from being parked until the block, this process or the daemon ends."""
         with closing(self._replies("keep_awake", vm=vm, reason=reason)) as replies:
             if not any("held" in reply for reply in replies):
                 raise BadMessage("the daemon did not confirm that it keeps the VM awake")
             yield
+
+    def keep_awake_for(self, vm: str, seconds: float, reason: str = "a client of the API") -> None:
+        """Wake the VM, and have the daemon keep it from being parked for this long. 0 ends such a hold."""
+        self._call("keep_awake", vm=vm, reason=reason, seconds=seconds)
 
     def _call(self, op: str, progress: Callable[[Progress], None] | None = None, **arguments: object) -> Any:
         with closing(self._replies(op, **arguments)) as replies:

@@ -82,6 +82,14 @@ class Config:
             return replace(settings, idle_after_seconds=_OBSERVED_IDLE_SECONDS)
         return settings
 
+    def sources(self, name: str) -> dict[str, str]:
+        """The table that has the last word on each key that the file changes for this VM."""
+        standard = describe(VmSettings())
+        found = {key: "[defaults]" for key, value in describe(self.defaults).items() if value != standard[key]}
+        for rule in (each for each in self.rules if each.applies_to(name)):
+            found |= dict.fromkeys(map(key_name, rule.changes), f'[[vm]] match = "{rule.match}"')
+        return found
+
 
 class _Mistake(Exception):
     def __init__(self, table: _Table, key: str, problem: str) -> None:

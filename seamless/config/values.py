@@ -26,7 +26,7 @@ from pydantic import (
 
 from seamless.config import hours, lists
 from seamless.config.quantities import parse_duration, parse_size, show_duration, show_size
-from seamless.protocol.api import STRATEGIES
+from seamless.protocol.api import STRATEGIES, TENANT_POLICY_KEYS
 
 T = TypeVar("T")
 HOUSEKEEPING = "@housekeeping"  # in skip_timers, stands for the patterns in idle/housekeeping.toml
@@ -270,6 +270,7 @@ Replies = Annotated[tuple[Reply, ...], _reading(lists.in_reply), _showing(lists.
 LogLevel = Annotated[str, _one_of("debug", "info", "warning", "error")]
 LogFormat = Annotated[str, _one_of("text", "json")]
 StrategyName = Annotated[str, _one_of(*STRATEGIES)]
+TenantKey = Annotated[str, _one_of(*TENANT_POLICY_KEYS)]
 Copies = Annotated[str, _one_of("auto", "on", "off")]
 
 _port = TypeAdapter(Port).validate_python

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import socket
 from pathlib import Path
 
 from seamless import ssh
@@ -27,11 +28,14 @@ from seamless.orchestrator.sinks.placing import Sites
 from seamless.orchestrator.sinks.sites import LocalSite
 from seamless.orchestrator.store.events import Events
 from seamless.orchestrator.store.journal import Journal
+from seamless.orchestrator.store.ledger import Ledger
+from seamless.orchestrator.vms.bookkeeper import LOOK_SECONDS, Bookkeeper
 from seamless.orchestrator.vms.idle_host import WatchedVms
 from seamless.orchestrator.vms.policies import Policies
 from seamless.orchestrator.vms.recovery import Recovery
 from seamless.orchestrator.vms.registry import Registry
 from seamless.orchestrator.vms.reports import Reports
+from seamless.orchestrator.vms.savings import Savings
 from seamless.orchestrator.vms.sink_news import SinkNews
 from seamless.protocol.api import Finding, WakeReport
 from seamless.protocol.errors import SeamlessError
@@ -77,7 +81,7 @@ class Daemon:
         self.host = Host(
             *(settings, journal, events, sites, admission, workers),
             on_change=lambda: self.registry.note_change(),
-            on_parked=lambda *park: self.metrics.observe_park(*park),
+            on_parked=self._on_parked,
             on_woke=self._on_woke,
             on_failure=lambda *failure: self.metrics.observe_failure(*failure),
             files=FileWatch(),
@@ -86,11 +90,15 @@ class Daemon:
             ),
         )
         self.registry: Registry = Registry(hypervisor, self.host)
-        policies: Policies = Policies(lambda: self.config, journal)
+        policies: Policies = Policies(lambda: self.config, journal, events)
         watched: WatchedVms = WatchedVms(self.registry, policies, events, journal)
         self.parker: AutoParker = AutoParker(watched, lambda: self.config.daemon.sample_interval_seconds, workers)
         reports = Reports(journal, policies, sites, sink_host.shared_bytes, self.parker.reason, self.parker.advice)
-        self.operations = Operations(self.registry, policies, reports, admission, events, self.reload)
+        ledger, self._policies = Ledger(settings.state_dir / "history.db"), policies
+        self._bookkeeper = Bookkeeper(ledger, self.registry, self.parker.outlook)
+        name = self.config.fleet.name if self.config.fleet else socket.gethostname()
+        savings = Savings(ledger, self._bookkeeper, policies, self.parker.monitors, admission.room_bytes, name)
+        self.operations = Operations(self.registry, policies, reports, admission, events, self.reload, savings)
         self.metrics: Metrics = Metrics(self.operations)
         self.recovery = Recovery(self.host, self.registry, policies, sink_host, news)
         self.fleet = None
@@ -105,6 +113,8 @@ class Daemon:
         self.workers.start("doubts", self._log_doubts)
         self.workers.every("look at parked VMs", 3, lambda: list(map(parked_monitor.look_at, self._cycles())))
         self.workers.every("look at the hypervisor", 30, self.registry.look_again)
+        self.workers.every("history", LOOK_SECONDS, self._keep_books)
+        self.workers.every("expiry of overrides", 10, self._expire_overrides)
         self.workers.every("sweep", 30, self.recovery.sweep)
         self.workers.every("search for strays", 1, self.recovery.mend_strays)
         self.workers.every(
@@ -122,6 +132,7 @@ class Daemon:
         self.parker.close()
         self.workers.stop()
         wait_until(lambda: all(map(_is_at_rest, self._cycles())), _SETTLE_SECONDS)
+        self._keep_books(flush=True)
 
     def reload(self) -> list[Finding]:
         """Read the configuration again. A bad one raises, and the old settings stay."""
@@ -152,11 +163,29 @@ class Daemon:
         if happening == "start":
             self.recovery.suspects.add(uuid)
 
+    def _keep_books(self, flush: bool = False) -> None:
+        try:
+            self._bookkeeper.keep_up(flush)
+        except SeamlessError as error:
+            log.error("%s", error)
+
+    def _expire_overrides(self) -> None:
+        with contextlib.suppress(SeamlessError):  # The journal's disk is full.
+            for entry in self.registry.last_known():
+                self._policies.expire(entry.vm)
+
+    def _on_parked(self, name: str, phases: dict[str, float], freed_bytes: int) -> None:
+        self.metrics.observe_park(name, phases, freed_bytes)
+        if entry := self.registry.holder(name):
+            self._bookkeeper.note(entry)
+
     def _on_woke(self, name: str, report: WakeReport, wake: Wake, needed_bytes: int) -> None:
         self.metrics.observe_wake(name, report)
         self.parker.note_wake(name, report, wake)
         if self.fleet and needed_bytes:
             self.fleet.hot_spots.note_wake(name, needed_bytes)
+        if entry := self.registry.holder(name):
+            self._bookkeeper.note_wake(entry, report)
 
 
 def _is_at_rest(cycle: Cycle) -> bool:

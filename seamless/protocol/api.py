@@ -8,6 +8,16 @@ from typing import Optional
 API_VERSION = 1
 DEFAULT_SOCKET = "/run/seamless/api.sock"
 STRATEGIES = ("swap", "ram", "disk", "squeeze")
+TENANT_POLICY_KEYS = (
+    "idle_after",
+    "observe_only",
+    "max_park",
+    "awake_hours",
+    "ignore_sources",
+    "strategy",
+    "wake_for",
+    "max_clock_lag",
+)
 
 
 @dataclass(frozen=True)
@@ -50,7 +60,7 @@ class VmStatus:
     guest: str = ""  # what ran in it at its last park: "agent", "qemu-guest-agent" or "none"
     caveats: tuple[str, ...] = ()  # what a park cannot do for such a guest, and what covers that
     outdated: bool = False  # Its QEMU's program has been replaced since it started.
-    freed_bytes: int = 0  # the saving: what it really had in RAM before its parks, less what it costs now
+    freed_bytes: int = 0  # the saving: `saved_bytes`, less what was in swap before any park
     observed: bool = False  # It has `observe_only`.
     obstacle: str = ""  # why it could not be parked when that was last checked
 
@@ -158,8 +168,8 @@ class VmReport:
     wakes: int = 0
     median_wake_seconds: float = 0.0  # to within a tenth
     slowest_wake_seconds: float = 0.0  # likewise
-    woken_by: tuple[Tally, ...] = ()  # numbers of wakes, the most first
-    kept_awake_by: tuple[Tally, ...] = ()  # seconds, the most first
+    woken_by: tuple[Tally, ...] = ()  # numbers of wakes, the most first, in whole days of UTC
+    kept_awake_by: tuple[Tally, ...] = ()  # seconds, likewise
     advice: str = ""  # the one change that would help most, as a shell command; empty if there is none
     advice_reason: str = ""
     periods: tuple[Period, ...] = ()  # oldest first. Those with nothing on record are left out.

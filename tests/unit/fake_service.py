@@ -82,7 +82,7 @@ class FakeService:
         status = self.status(name)
         return Explanation(name, status.state, "somebody is typing", status.last_wake)
 
-    def policy(self, name, changes):
+    def policy(self, name, changes, _author=None):
         self.status(name)
         self.overrides = {key: value for key, value in {**self.overrides, **changes}.items() if value is not None}
         return Policy(name, self.overrides, {"strategy": "swap", **self.overrides})

@@ -10,20 +10,21 @@ from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass, replace
 
 from seamless.orchestrator.api.operations import Operations
-from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, Unparked, Upgraded, VmStatus
+from seamless.orchestrator.vms.policies import Author
+from seamless.protocol.api import (
+    TENANT_POLICY_KEYS,
+    Event,
+    Explanation,
+    Finding,
+    Policy,
+    Progress,
+    Report,
+    Unparked,
+    Upgraded,
+    VmStatus,
+)
 from seamless.protocol.errors import Refused, UnknownVm
 from seamless.protocol.peers import OPERATOR, Requester
-
-TENANT_POLICY_KEYS = (
-    "idle_after",
-    "observe_only",
-    "max_park",
-    "awake_hours",
-    "ignore_sources",
-    "strategy",
-    "wake_for",
-    "max_clock_lag",
-)
 
 _SO_PEERGROUPS = 59  # which Python's socket module does not name
 _UCRED = struct.Struct("iII")  # pid, uid, gid
@@ -75,6 +76,8 @@ class CallerView:
             OPERATOR if credentials.operator else Requester(names=tuple(sorted(owner_names(credentials))))
         )
         self._operator = self.requester.operator
+        user = next((each for each in self.requester.names if not each.startswith("@")), f"uid {credentials.uid}")
+        self._author = Author("the operator" if self._operator else user, is_tenant=not self._operator)
 
     def names(self) -> list[str]:
         return [name for name in self._service.names() if self.sees(name)]
@@ -130,7 +133,14 @@ class CallerView:
         for key in changes:
             if not self._operator and key not in TENANT_POLICY_KEYS:
                 raise Refused(f"a VM's owner may not change {key!r}; owners may set {', '.join(TENANT_POLICY_KEYS)}")
-        return self._service.policy(name, changes)
+        return self._service.policy(name, changes, self._author)
+
+    def keep_awake_for(self, name: str, seconds: float, reason: str) -> None:
+        self._service.keep_awake_for(self._own(name), seconds, reason, self._author)
+
+    def report(self, name: str | None, seconds: float) -> Report:
+        names = self.names() if name is None else [self._own(name)]
+        return self._service.report(names, seconds, self._operator and name is None)
 
     def events(self, name: str | None, follow: bool) -> Generator[Event | None, None, None]:
         """None stands for a quiet second, and for each event that is not for this caller."""

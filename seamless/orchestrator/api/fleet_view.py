@@ -9,7 +9,8 @@ from seamless.orchestrator.fleet.locate import choose_host
 from seamless.orchestrator.fleet.member import Member
 from seamless.orchestrator.fleet.peer import Peer
 from seamless.orchestrator.fleet.store import DirectoryDown
-from seamless.protocol.api import Drained, FleetHost, FleetVm, Progress
+from seamless.orchestrator.vms.savings import of_fleet
+from seamless.protocol.api import Drained, FleetHost, FleetVm, Progress, Report
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.peers import MIGRATION_SECONDS, Arrival, Landing
 
@@ -49,6 +50,19 @@ class FleetView:
             return
         with self._turn(_TENANT_FORWARDS), self._peer(host) as peer:
             yield peer
+
+    def report(self, seconds: float) -> Report:
+        reports, problems = [self._local.report(None, seconds)], []
+        with self._turn(_TENANT_LISTINGS):
+            for host in (each for each in self._member.directory.hosts() if each.name != self._member.name):
+                try:
+                    with self._member.peer(host, self._requester, _TURN_SECONDS * 4) as peer:
+                        reports.append(peer.report(seconds=seconds))
+                except SeamlessError as error:
+                    problems.append(
+                        f"{host.name} is left out: {error}" if self._requester.operator else "a host is left out"
+                    )
+        return of_fleet(reports, problems)
 
     def drain(self, host: str, undo: bool, progress: Callable[[Progress], None]) -> Drained:
         self._local.require_operator("drain a host")

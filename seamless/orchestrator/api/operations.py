@@ -5,18 +5,19 @@ Methods raise `SeamlessError`. Those that take a name raise `UnknownVm` if there
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
 
 from seamless.orchestrator.capacity.admission import Admission
 from seamless.orchestrator.store.events import Events
 from seamless.orchestrator.store.records import StoredEvent
-from seamless.orchestrator.vms.policies import Policies
+from seamless.orchestrator.vms.policies import OPERATOR, Author, Policies
 from seamless.orchestrator.vms.reboot import Reboot, is_ready
 from seamless.orchestrator.vms.registry import Registry
 from seamless.orchestrator.vms.reports import Reports
+from seamless.orchestrator.vms.savings import Savings
 from seamless.orchestrator.vms.wake_or_save import WakeOrSave
-from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, Unparked, Upgraded, VmStatus
+from seamless.protocol.api import Event, Explanation, Finding, Policy, Progress, Report, Unparked, Upgraded, VmStatus
 from seamless.protocol.errors import Refused, SeamlessError, UnknownVm
 
 
@@ -28,6 +29,7 @@ class Operations:
     admission: Admission
     stored_events: Events
     reload: Callable[[], list[Finding]]
+    savings: Savings
 
     def names(self) -> list[str]:
         return [entry.vm.name for entry in self.registry.all()]
@@ -96,8 +98,17 @@ class Operations:
     def why(self, name: str) -> Explanation:
         return self.reports.explanation(self.registry.get(name))
 
-    def policy(self, name: str, changes: Mapping[str, str | None]) -> Policy:
-        return self.policies.change(self.registry.current(name).vm, changes)
+    def policy(self, name: str, changes: Mapping[str, str | None], author: Author = OPERATOR) -> Policy:
+        return self.policies.change(self.registry.current(name).vm, changes, author)
+
+    def report(self, names: Iterable[str], seconds: float, of_host: bool) -> Report:
+        return self.savings.report([entry for name in names if (entry := self.registry.holder(name))], seconds, of_host)
+
+    def keep_awake_for(self, name: str, seconds: float, reason: str, author: Author) -> None:
+        lifecycle = self.registry.current(name).lifecycle
+        self.policies.hold_awake(lifecycle.vm, seconds, reason, author)
+        if seconds:
+            lifecycle.wake(f"it is kept awake for {reason}")
 
     def keep_awake(self, name: str, reason: str) -> contextlib.AbstractContextManager[None]:
         return self.registry.current(name).lifecycle.keep_awake(reason)

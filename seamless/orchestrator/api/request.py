@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field, fields
 
+from seamless.orchestrator.store.ledger import DAY, KEPT_SECONDS
 from seamless.protocol.api import API_VERSION, STRATEGIES
 from seamless.protocol.codec import from_plain
 from seamless.protocol.errors import BadMessage
@@ -11,7 +12,7 @@ from seamless.protocol.peers import Arrival, Requester
 VM_OPERATIONS = ("park", "wake", "shutdown", "why", "policy", "keep_awake", "examine", "upgrade")
 OPERATIONS = (
     *VM_OPERATIONS,
-    *("status", "names", "events", "reload", "wake_or_save", "prepare_reboot", "fleet", "drain", "receive"),
+    *("status", "names", "events", "reload", "wake_or_save", "prepare_reboot", "report", "fleet", "drain", "receive"),
 )
 MAX_TEXT_CHARACTERS = 255
 
@@ -29,6 +30,8 @@ class Request:
     undo: bool = False
     prepare: bool = False
     copy: bool = False
+    seconds: float | None = None
+    fleet: bool = False
     requester: Requester | None = None
     arrival: Arrival | None = None
 
@@ -61,6 +64,8 @@ def _check(request: Request) -> None:
         raise BadMessage(f'"strategy" must be one of {", ".join(STRATEGIES)}')
     if request.dry_run and request.op != "park":
         raise BadMessage("only park has a dry run")
+    if request.seconds is not None and not 0 <= request.seconds <= KEPT_SECONDS:
+        raise BadMessage(f"the time must be between 0 and {KEPT_SECONDS // DAY} days")
     if request.op == "drain" and not request.host:
         raise BadMessage('drain needs a "host"')
     if request.op == "receive" and not (request.vm and request.arrival and request.arrival.memory_bytes > 0):

@@ -21,8 +21,9 @@ from seamless.protocol.errors import Refused, SeamlessError
 from seamless.service.workers import NoThread, Workers
 
 log = logging.getLogger(__name__)
-_FORWARDED_OPERATIONS = ("status", "park", "wake", "shutdown", "why", "policy")
+_FORWARDED_OPERATIONS = ("status", "park", "wake", "shutdown", "why", "policy", "report")
 _VMS_PER_LINE = 1000
+_REPORT_SECONDS = 7 * 86400
 
 
 @dataclass(frozen=True)
@@ -157,6 +158,8 @@ def _forward(request: Request, vm: str, peer: Peer, connection: Connection) -> o
             return peer.why(vm)
         case "policy":
             return peer.policy(vm, request.changes)
+        case "report":
+            return peer.report(vm, seconds=_seconds(request))
     return peer.status(vm)
 
 
@@ -196,6 +199,10 @@ def _perform(request: Request, view: CallerView, fleet: FleetView, connection: C
             fleet.receive(vm, request.arrival, partial(connection.send, "held"), connection.hung_up)
         case "reload":
             return view.reload()
+        case "report":
+            return fleet.report(_seconds(request)) if request.fleet else view.report(request.vm, _seconds(request))
+        case "keep_awake" if request.seconds is not None:
+            view.keep_awake_for(vm, request.seconds, request.reason)
         case "keep_awake":
             with view.keep_awake(vm, request.reason):
                 connection.send("held", True)
@@ -209,6 +216,10 @@ def _perform(request: Request, view: CallerView, fleet: FleetView, connection: C
                     elif connection.hung_up():
                         raise ClientGone
     return None
+
+
+def _seconds(request: Request) -> float:
+    return _REPORT_SECONDS if request.seconds is None else request.seconds
 
 
 def _describe(error: SeamlessError) -> dict[str, str]:

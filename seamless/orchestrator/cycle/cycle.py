@@ -142,6 +142,13 @@ class Cycle:
         cap = self.log.record.cap
         return cap.charged_bytes() if cap else 0, self.sink.resident_bytes()
 
+    def saved_bytes(self) -> int:
+        return max(0, self.log.record.awake_bytes + self.log.record.swapped_bytes - sum(self.resident_bytes()))
+
+    def freed_bytes(self) -> int:
+        """The one figure for the saving."""
+        return max(0, self.saved_bytes() - self.log.record.others_swapped_bytes)
+
     def has_grown(self, by_bytes: int) -> bool:
         """Since it was trimmed."""
         cap, trimmed_bytes = self.log.record.cap, self.log.record.trimmed_bytes
@@ -151,8 +158,7 @@ class Cycle:
         """In the VM's history."""
         vm, journal = self.vm, self.host.journal
         changes |= {"guest": self.log.record.guest} if self.strategy.pauses else {}
-        history = dataclasses.replace(journal.history(vm.uuid), gateways=self.log.record.gateways, **changes)
-        journal.store_history(vm.uuid, vm.name, history)
+        journal.change_history(vm.uuid, vm.name, gateways=self.log.record.gateways, **changes)
 
     def note_failure(self, message: str) -> None:
         self.log.event("wake_failed", message)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from seamless.config.settings import VmSettings
 from seamless.hypervisor import places
 from seamless.install import ram_folder
-from seamless.orchestrator.cycle.check import check
+from seamless.orchestrator.cycle.check import NotNow, check
 from seamless.orchestrator.cycle.cycle import Cycle, Vm
 from seamless.orchestrator.cycle.go_round import go_round
 from seamless.orchestrator.cycle.host import Host
@@ -35,6 +35,7 @@ class Lifecycle:
         self.vm = vm
         self.cycle: Cycle | None = None
         self.kept_awake: list[str] = []
+        self.refusals: dict[str, str] = {}  # by strategy, why its last check failed
         self.wanted_at = -math.inf  # when somebody last asked for it to be awake
         self._starting = threading.Lock()
 
@@ -44,15 +45,27 @@ class Lifecycle:
         cycle = self.cycle
         return cycle if cycle and cycle.course.is_away else None
 
+    def holds(self) -> list[str]:
+        """What it is kept awake for."""
+        history = self._host.journal.history(self.vm.uuid)
+        if history.awake_until <= time.time():
+            return list(self.kept_awake)
+        until = time.strftime("%F %R", time.localtime(history.awake_until))
+        return [*self.kept_awake, f"{history.awake_reason}, until {until}"]
+
     def check(self, settings: VmSettings) -> ParkRecord:
+        if holds := self.holds():
+            raise Refused(f"cannot park {self.vm.name}: it is kept awake for {holds[0]}")
         try:
-            if self.kept_awake:
-                raise Refused(f"it is kept awake for {self.kept_awake[0]}")
-            return check(self._host, self.vm, settings)
+            record = check(self._host, self.vm, settings)
         except UnknownVm:
             raise
         except SeamlessError as error:
+            if not isinstance(error, NotNow):
+                self.refusals[settings.strategy] = str(error)
             raise Refused(f"cannot park {self.vm.name}: {error}") from error
+        self.refusals.pop(settings.strategy, None)
+        return record
 
     def park(
         self, settings: VmSettings, reason: str, progress: Callable[[str, str], None], by_command: bool = True

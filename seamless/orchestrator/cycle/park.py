@@ -37,8 +37,9 @@ def park(cycle: Cycle, progress: Callable[[str, str], None]) -> None:
         log.sync()
     if cycle.strategy.pauses:
         cycle.spare.drop()  # A sink that this park had no use for is swept up.
-    freed_bytes = max(0, log.record.awake_bytes - sum(cycle.resident_bytes()))
-    cycle.remember(park_phases=phases)
+    freed_bytes = cycle.freed_bytes()
+    record = log.record
+    cycle.remember(park_phases=phases, parked_pid=record.hardware.pid, others_swapped_bytes=record.others_swapped_bytes)
     cycle.host.on_parked(cycle.vm.name, phases, freed_bytes)
     log.event(
         "parked" if cycle.strategy.pauses else "squeezed",

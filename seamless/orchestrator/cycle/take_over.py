@@ -57,10 +57,8 @@ def take_over(cycle: Cycle) -> None:
         except SeamlessError as error:
             cycle.triggers.wake_for("failure", str(error))
     if record.state != State.PARKED:
-        restart = f"the daemon was restarted while the VM was {record.state}"
-        cycle.triggers.wake_for(
-            "failure", "finding it parked with no record" if record.state == _UNRECORDED else restart
-        )
+        restart = f"a restart of the daemon while the VM was {record.state}"
+        cycle.triggers.wake_for("failure", "the loss of its record" if record.state == _UNRECORDED else restart)
         raise TurnedRound
     if record.strategy not in STRATEGIES:
         raise SeamlessError(f"this release does not know its strategy, {record.strategy}")

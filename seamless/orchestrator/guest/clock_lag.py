@@ -1,7 +1,7 @@
 """How far parks have put back the wall clock of a guest in which nothing can be asked to set it."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from seamless.config.quantities import show_duration
 from seamless.config.settings import VmSettings
@@ -27,8 +27,8 @@ class ClockLag:
         return self.journal.history(self.uuid).clock_lag_seconds
 
     def set(self, seconds: float) -> None:
-        if (history := self.journal.history(self.uuid)).clock_lag_seconds != seconds:
-            self.journal.store_history(self.uuid, self.name, replace(history, clock_lag_seconds=seconds))
+        if self.seconds != seconds:
+            self.journal.change_history(self.uuid, self.name, clock_lag_seconds=seconds)
 
     def is_spent(self, settings: VmSettings) -> bool:
         return (

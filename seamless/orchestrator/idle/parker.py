@@ -8,6 +8,7 @@ from collections.abc import Callable
 from seamless.network.knocks import HTTP_REQUEST
 from seamless.orchestrator.idle.policy import PARKING_OFF
 from seamless.orchestrator.idle.rounds import Purpose, Rest, Wake
+from seamless.orchestrator.idle.visits import Monitor
 from seamless.orchestrator.idle.watch import FIRST_REASON, Habits, IdleHost, Watch
 from seamless.protocol.api import WakeReport
 from seamless.protocol.errors import SeamlessError
@@ -44,6 +45,15 @@ class AutoParker:
         if not (watch and watch.wake) and self._host.settings(name).idle_after_seconds is None:
             return PARKING_OFF
         return watch.explain() if watch else FIRST_REASON
+
+    def outlook(self, name: str) -> tuple[str, int | None]:
+        """The reason and, if only `observe_only` keeps the VM awake, what its park would free. Asks nobody."""
+        watch = self._watches.get(name)
+        return (watch.reason, watch.freeable_bytes) if watch else (PARKING_OFF, None)
+
+    def monitors(self, name: str) -> list[Monitor]:
+        habits = self._habits.get(name)
+        return habits.visits.monitors(self._host.settings(name), time.monotonic()) if habits else []
 
     def advice(self, name: str) -> tuple[str, ...]:
         habits = self._habits.get(name)

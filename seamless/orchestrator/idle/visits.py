@@ -3,6 +3,7 @@
 import json
 import math
 from collections import OrderedDict
+from dataclasses import dataclass
 from itertools import pairwise
 
 from seamless.config.file import describe
@@ -15,6 +16,23 @@ _APART_SECONDS = 2.0
 _JITTER = 0.1
 _MOST_PEERS, _MOST_ADVICE = 256, 3
 _FORGOTTEN_PERIODS = 3
+
+
+@dataclass(frozen=True)
+class Monitor:
+    peer: str
+    port: int
+    period_seconds: float
+    speaks_http: bool
+
+    @property
+    def reply(self) -> str:
+        """As an entry of `probe_replies`."""
+        return f"{{ port = {self.port}{', http_status = 200' * self.speaks_http} }}"
+
+    def describe(self) -> str:
+        period = show_duration(round(self.period_seconds))
+        return f"{self.peer} comes to port {self.port} every {period}, as a monitor does"
 
 
 class Visits:
@@ -34,19 +52,25 @@ class Visits:
         if len(self._times) > _MOST_PEERS:
             self._times.popitem(last=False)
 
+    def monitors(self, settings: VmSettings, now: float) -> list[Monitor]:
+        """Those that are not yet ignored."""
+        return [
+            Monitor(peer, port, period, port in self._http_ports)
+            for (peer, port), times in self._times.copy().items()
+            if (period := _period(times)) and now - times[-1] < _FORGOTTEN_PERIODS * period
+            if peer not in _ignored(settings)
+        ]
+
     def advice(self, settings: VmSettings, now: float) -> tuple[str, ...]:
-        found = []
-        for (peer, port), times in self._times.copy().items():
-            if (period := _period(times)) and now - times[-1] < _FORGOTTEN_PERIODS * period:
-                ignored = [each for each in describe(settings)["ignore_sources"].split(", ") if each != "none"]
-                reply = f"port = {port}, http_status = 200" if port in self._http_ports else f"port = {port}"
-                if peer not in ignored:
-                    found.append(
-                        f"{peer} comes to port {port} every {show_duration(round(period))}, as a monitor does. "
-                        "For the VM to stay parked and still answer it, set "
-                        f"ignore_sources = {json.dumps([*ignored, peer])} and probe_replies = [{{ {reply} }}]"
-                    )
-        return tuple(found[:_MOST_ADVICE])
+        return tuple(
+            f"{each.describe()}. For the VM to stay parked and still answer it, set "
+            f"ignore_sources = {json.dumps([*_ignored(settings), each.peer])} and probe_replies = [{each.reply}]"
+            for each in self.monitors(settings, now)[:_MOST_ADVICE]
+        )
+
+
+def _ignored(settings: VmSettings) -> list[str]:
+    return [each for each in describe(settings)["ignore_sources"].split(", ") if each != "none"]
 
 
 def _period(times: tuple[float, ...]) -> float | None:

@@ -28,7 +28,7 @@ _SHORTEST_WAIT_SECONDS = 0.5
 _SLOW_SAMPLE_SECONDS = 5.0
 _TIDYING_POLL_SECONDS = 0.05
 _ROUND_RETRIES = 3
-_SQUEEZE_RETRY_SECONDS = 600
+_SQUEEZE_RETRY_SECONDS = _RECHECK_SECONDS = 600
 _SQUEEZE, _FREES_NOTHING = "squeeze", "ram"
 _log = logging.getLogger(__name__)
 
@@ -42,6 +42,9 @@ class IdleHost(Guests, Protocol):
     def settings(self, name: str) -> VmSettings: ...
 
     def freeable_bytes(self, name: str) -> int: ...
+
+    def refusal(self, name: str, strategy: str) -> str:
+        """Why a park with that strategy would be refused now."""
 
     def is_tidying(self, name: str) -> bool:
         """Whether it serves, and its last park is still being undone."""
@@ -105,6 +108,8 @@ class Watch:
         self._sampling_since: float | None = None
         self._retries, self._errors, self._squeeze_after = 0, 0, -math.inf
         self._announced = ""  # what this idle spell's "would_park" said would be done
+        self._check_after = -math.inf
+        self.freeable_bytes: int | None = None  # while only observe_only keeps it from being parked
         judge = TrafficJudge(habits.visits.note)
         if wake and wake.knock and wake.purpose is Purpose.CALLER:
             judge.expect(wake.knock)
@@ -115,6 +120,11 @@ class Watch:
         since = self._sampling_since
         seconds = 0.0 if since is None else time.monotonic() - since
         return seconds if seconds > _SLOW_SAMPLE_SECONDS else 0.0
+
+    @property
+    def reason(self) -> str:
+        """Unlike `explain`, it asks nobody."""
+        return self._decision.reason
 
     def explain(self) -> str:
         if seconds := self.overdue_seconds():
@@ -141,7 +151,7 @@ class Watch:
                 if not isinstance(error, SeamlessError):
                     _log.exception("cannot judge whether %s is idle", self._name)
                 self._decision = Decision(False, f"cannot tell whether it is idle: {printable(str(error))}")
-                self.spare_since = None
+                self.spare_since = self.freeable_bytes = None
                 self._errors += 1
                 if self._errors > _ROUND_RETRIES:
                     self._end_round()
@@ -161,11 +171,12 @@ class Watch:
             self._sampling_since = None
         self.spare_since = activity.idle_since if decision.quiet else None
         if not settings.observe_only:
+            self._announced, self.freeable_bytes = "", None
             self._act(decision, settings, settings.strategy, Rest(activity.idle_since), activity.last_use)
         elif decision.park or (decision.squeeze and settings.strategy != _FREES_NOTHING):
-            self._announce(decision)
+            self._announce(decision, settings)
         else:
-            self._decision, self._announced = decision, ""
+            self._decision, self._announced, self.freeable_bytes = decision, "", None
         return self._interval() if decision.park else max(_SHORTEST_WAIT_SECONDS, decision.wait_seconds)
 
     def _step_in_round(self, wake: Wake, settings: VmSettings) -> float:
@@ -204,11 +215,21 @@ class Watch:
         elif use and use.at > time.monotonic() - squeezed_seconds:
             self._host.end_squeeze(self._name, "traffic", printable(use.what)[:500])
 
-    def _announce(self, decision: Decision) -> None:
+    def _announce(self, decision: Decision, settings: VmSettings) -> None:
         deed = "parked" if decision.park else "squeezed"
-        self._decision = Decision(False, f"it would be {deed} ({decision.reason}), but observe_only is set")
         if self._announced != deed:
-            freed = about_size(self._host.freeable_bytes(self._name))
+            if time.monotonic() < self._check_after:
+                return
+            refusal = self._host.refusal(self._name, settings.strategy if decision.park else _SQUEEZE)
+            self._sampler.skip_load(settings)
+            if refusal:
+                self._decision, self._check_after = Decision(False, refusal), time.monotonic() + _RECHECK_SECONDS
+                self.freeable_bytes = None
+                return
+        self._decision = Decision(False, f"it would be {deed} ({decision.reason}), but observe_only is set")
+        self.freeable_bytes = self._host.freeable_bytes(self._name)
+        if self._announced != deed:
+            freed = about_size(self.freeable_bytes)
             self._host.event(self._name, "would_park", f"would have {deed} ({decision.reason}) and freed about {freed}")
             self._announced = deed
 

@@ -155,6 +155,10 @@ class Journal:
             self._keep(self._with(uuid, name, history=history))
             self._write(self._vms)
 
+    def change_history(self, uuid: str, name: str, **changes: Any) -> None:
+        with self._lock:
+            self.store_history(uuid, name, replace(self.history(uuid), **changes))
+
     def _with(self, uuid: str, name: str, **changes: Any) -> dict[str, _Vm]:
         own = self._vms.get(uuid, _Vm(name))
         # Rows under its new name that nobody has claimed were written for it, by the first release after a rollback.

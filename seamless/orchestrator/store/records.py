@@ -44,7 +44,7 @@ class ParkRecord:
     sink: Sink | None = None
     balloon_bytes: int = 0  # what it left to the guest before the park
     awake_bytes: int = 0  # what its cgroup was charged before the park
-    swapped_bytes: int = 0  # and what was still in swap from earlier parks
+    swapped_bytes: int = 0  # and what was still in swap, or in the file that it woke from
     parked_at: float | None = None
     alarm_at: float | None = None
     alarm_cause: str = ""
@@ -59,6 +59,7 @@ class ParkRecord:
     guest: str = "agent"  # the kind
     leases: tuple[Lease, ...] = ()  # that the gate renews
     lessons: Lessons = field(default_factory=Lessons)  # of a VM on disk
+    others_swapped_bytes: int = 0  # the part of `swapped_bytes` that no park put there
     autostarts: bool = False  # libvirt's setting, which is withheld for a reboot
 
     @property
@@ -91,6 +92,11 @@ class History:
     park_phases: dict[str, float] = field(default_factory=dict)
     guest: str = ""  # the kind, at the last park
     clock_lag_seconds: float = 0.0
+    parked_pid: int = 0  # of its QEMU, at the last park
+    others_swapped_bytes: int = 0  # as in that park's record
+    owners_overrides: dict[str, float] = field(default_factory=dict)  # by key, when an owner made each
+    awake_until: float = 0.0  # Unix time
+    awake_reason: str = ""
 
 
 @dataclass(frozen=True)

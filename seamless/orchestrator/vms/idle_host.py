@@ -80,7 +80,7 @@ class WatchedVms:
         jobs = [Job(VIEWER, 0)] if entry.vm.has_viewer() else []
         if Capability.CLOCK not in guest.can and lag.needs_correction(self.settings(name)):
             jobs.append(Job(f"a time server to correct {lag.describe()}", 0))
-        inhibitors = (*entry.lifecycle.kept_awake, *usage.inhibitors)
+        inhibitors = (*entry.lifecycle.holds(), *usage.inhibitors)
         if usage.jobs is None:  # The first release's agent reports none.
             return dataclasses.replace(usage, inhibitors=(*inhibitors, *(job.what for job in jobs)))
         return dataclasses.replace(usage, inhibitors=inhibitors, jobs=(*usage.jobs, *jobs))
@@ -100,6 +100,13 @@ class WatchedVms:
     def freeable_bytes(self, name: str) -> int:
         settings = self.settings(name)
         return STRATEGIES[settings.strategy].freed_bytes(self._registry.get(name).awake_bytes(), settings)
+
+    def refusal(self, name: str, strategy: str) -> str:
+        try:
+            self._registry.get(name).lifecycle.check(dataclasses.replace(self.settings(name), strategy=strategy))
+        except Refused as error:
+            return str(error)
+        return ""
 
     def park(self, name: str, reason: str, strategy: str = "", missed_use: Callable[[], str] = str) -> None:
         lifecycle, settings = self._registry.get(name).lifecycle, self.settings(name)

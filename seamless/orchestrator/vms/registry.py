@@ -5,6 +5,7 @@ import threading
 import time
 from typing import Any
 
+from seamless.config.settings import VmSettings
 from seamless.hypervisor.machine import Hardware, Hypervisor
 from seamless.linux import cgroups
 from seamless.orchestrator.cycle import interference, parked_monitor
@@ -58,6 +59,9 @@ class Entry:
         hardware: Hardware = self._fact("hardware")
         return hardware
 
+    def obstacle(self, settings: VmSettings) -> str:
+        return self.lifecycle.refusals.get(settings.strategy, "") if self.state == "running" else ""
+
     def is_outdated(self) -> bool:
         if cycle := self.lifecycle.away:
             return cycle.guest.hardware.is_outdated() and cycle.guest.hardware.is_alive()
@@ -99,6 +103,7 @@ class Registry:
             signs.viewers = max(0, signs.viewers + {"viewer came": 1, "viewer left": -1}.get(happening, 0))
         if happening == "reset" or (happening == "start" and not entry.lifecycle.cycle):  # It reads its RTC.
             signs.refuses_time = False
+            entry.lifecycle.refusals.clear()
             vm.clock_lag(self._host.journal).set(0)
 
     def all(self) -> list[Entry]:

@@ -42,6 +42,8 @@ class Reports:
             caveats=caveats(entry.vm.name, guest, settings, history.clock_lag_seconds),
             problem=cycle.course.problem if cycle else "",
             outdated=entry.is_outdated(),
+            observed=settings.observe_only,
+            obstacle=entry.obstacle(settings),
         )
         if not cycle or not cycle.course.is_away:
             return replace(known, resident_bytes=entry.awake_bytes(), memory_bytes=entry.memory_bytes())
@@ -52,7 +54,8 @@ class Reports:
             resident_bytes=own_bytes + sink_bytes,
             gateways=record.gateways,
             memory_bytes=record.hardware.memory_bytes,
-            saved_bytes=max(0, record.awake_bytes + record.swapped_bytes - own_bytes - sink_bytes),
+            saved_bytes=cycle.saved_bytes(),
+            freed_bytes=cycle.freed_bytes(),
             sink_bytes=sink_bytes,
             shared_bytes=self.shared_bytes(),
             strategy=record.strategy,
@@ -66,7 +69,7 @@ class Reports:
         return replace(self.status(entry), gateways=record.gateways, guest=guest, caveats=told)
 
     def explanation(self, entry: Entry) -> Explanation:
-        now, cycle, holds = self.status(entry), entry.lifecycle.away, list(entry.lifecycle.kept_awake)
+        now, cycle, holds = self.status(entry), entry.lifecycle.away, entry.lifecycle.holds()
         if now.problem:
             reason = now.problem
         elif cycle and cycle.course.state is State.WAKING and cycle.triggers.first:
@@ -75,6 +78,8 @@ class Reports:
             reason = f"{cycle.reason}; the daemon is {cycle.course.doing}"
         elif cycle:
             reason, record = cycle.reason, cycle.log.record
+            if reason.startswith("idle for") and record.parked_at:
+                reason = f"at {time.strftime('%F %T', time.localtime(record.parked_at))} it had been {reason}"
             if not cycle.strategy.pauses:
                 reason = f"it is squeezed, and runs on; {reason}"
             elif record.alarm_at is not None:

@@ -49,6 +49,11 @@ class Host:
     def schedule(self, name):
         return Schedule(self.due)
 
+    refused = ""
+
+    def refusal(self, name, strategy):
+        return self.refused
+
     def freeable_bytes(self, name):
         return 428 * MIB
 
@@ -194,10 +199,18 @@ def test_observe_only_reports_each_idle_spell_once(host, parker):
         assert message.endswith("and freed about 428 MiB")
         host.sampled("vm1")
         assert parker.reason("vm1").endswith("but observe_only is set")
+        assert parker.outlook("vm1")[1] == host.freeable_bytes("vm1")
         assert (host.events.qsize(), host.parks.qsize(), parker.idlest()) == (0, 0, [])
         host.usages = {"vm1": Usage(0, 0, ("make",))}
         host.sampled("vm1")
         host.usages = {}
+
+
+def test_observe_only_promises_nothing_of_a_vm_that_could_not_be_parked(host, parker):
+    host.refused = "cannot park vm1: its memory is locked"
+    host.vms = {"vm1": VmSettings(idle_after_seconds=0.05, observe_only=True)}
+    eventually(lambda: parker.outlook("vm1") == (host.refused, None))
+    assert host.events.empty()
 
 
 def test_room_is_made_from_the_longest_idle_and_never_from_the_busy(host, parker):
