@@ -23,7 +23,7 @@ groups:
       - alert: SeamlessOperationFailed
         expr: >-
           increase(seamless_failures_total[15m]) > 0
-          or (seamless_failures_total unless last_over_time(seamless_failures_total[1h] offset 15m))
+          or (seamless_failures_total > 0 unless last_over_time(seamless_failures_total[1h] offset 15m))
         labels:
           severity: warning
         annotations:

@@ -115,7 +115,12 @@ class _VmGauges(Collector):
             ("failed", "1 while the VM has not come back from a park.", [vm.state == "failed" for vm in statuses]),
             ("memory_bytes", "The VM's size.", [vm.memory_bytes for vm in statuses]),
             ("resident_bytes", "What the VM and its sink cost the host.", [vm.resident_bytes for vm in statuses]),
-            ("saved_bytes", "What the VM's present park saves.", [vm.saved_bytes for vm in statuses]),
+            ("freed_bytes", "The saving: RAM that the VM's park gives back.", [vm.freed_bytes for vm in statuses]),
+            (
+                "saved_bytes",
+                "The same, with memory that was not in RAM before the park.",
+                [vm.saved_bytes for vm in statuses],
+            ),
         ):
             family = GaugeMetricFamily(f"seamless_vm_{name}", meaning, labels=["vm"])
             for vm, value in zip(statuses, values, strict=True):

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import closing
+from dataclasses import replace
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -67,6 +68,13 @@ def test_gauges_follow_the_service_and_skip_a_vanished_vm(metrics, service):
     service.names = lambda: ["gone", "vm1"]
     assert value("seamless_vm_parked", {"vm": "vm1"}) == 1
     assert value("seamless_vm_resident_bytes", {"vm": "vm1"}) == 60 * MIB
+
+
+def test_the_saving_is_served_beside_the_released_figure(metrics, service):
+    service.vms["vm1"] = replace(service.vms["vm1"], freed_bytes=196 * MIB, saved_bytes=507 * MIB)
+    value = metrics.registry.get_sample_value
+    assert value("seamless_vm_freed_bytes", {"vm": "vm1"}) == 196 * MIB
+    assert value("seamless_vm_saved_bytes", {"vm": "vm1"}) == 507 * MIB
 
 
 def test_a_guests_text_stays_inside_its_label(metrics):
