@@ -20,7 +20,7 @@ _Target = Annotated[
     typer.Option(
         "--ssh",
         metavar="[USER@]HOST[:PORT]",
-        help="Where to log in, unless qemu-guest-agent is used.",
+        help="Where to log in to the guest, if it has no qemu-guest-agent.",
     ),
 ]
 
@@ -29,12 +29,12 @@ _Target = Annotated[
 def install(
     context: typer.Context, vm: Vm, target: _Target = None, config: ConfigOption = None, as_json: Json = False
 ) -> None:
-    """Add the channel to a VM, and install or upgrade the agent in it."""
+    """Install or upgrade the agent in a VM, and add the virtio channel through which it talks to the host."""
     from seamless.install import enrolment
 
     refuse_remote(context)
     settings = host_config(context, config).daemon
-    with _awake(vm, "the agent is being installed"):
+    with _awake(vm, "the installation of its agent"):
         result = enrolment.install(os.environ.get("LIBVIRT_DEFAULT_URI") or settings.libvirt_uri, vm, target, note)
     if as_json:
         print_json(result)
@@ -50,12 +50,12 @@ def install(
 def uninstall(
     context: typer.Context, vm: Vm, target: _Target = None, config: ConfigOption = None, as_json: Json = False
 ) -> None:
-    """Wake a VM, and remove the agent and its channel."""
+    """Wake a VM, and remove the agent and its virtio channel."""
     from seamless.install import enrolment
 
     refuse_remote(context)
     settings = host_config(context, config).daemon
-    with _awake(vm, "the agent is being removed"):
+    with _awake(vm, "the removal of its agent"):
         warnings = enrolment.uninstall(os.environ.get("LIBVIRT_DEFAULT_URI") or settings.libvirt_uri, vm, target, note)
     if as_json:
         print_json({"vm": vm, "warnings": warnings})
@@ -72,7 +72,8 @@ def cloud_init(
         typer.Option(metavar="FILE", help="A key that may log in. By default ~/.ssh/id_*.pub."),
     ] = None,
     url: Annotated[
-        str | None, typer.Option("--url", metavar="URL", help="Where the guest finds the output of `agent file`.")
+        str | None,
+        typer.Option("--url", metavar="URL", help="Have the guest download the agent from here; see `agent file`."),
     ] = None,
 ) -> None:
     """Print cloud-init user data that installs the agent in a new VM, and lets you log in."""
@@ -82,14 +83,14 @@ def cloud_init(
         raise typer.BadParameter("it must begin with http:// or https://", param_hint="--url")
     own_keys = (path for path in sorted(Path.home().glob(".ssh/id_*.pub")) if not path.stem.endswith("-cert"))
     if not (keys := read_public_keys(key or own_keys)):
-        note("warning: this gives the VM no login, as there is no ~/.ssh/id_*.pub; name a key with --key")
+        note("warning: nobody will be able to log in to the VM, as there is no ~/.ssh/id_*.pub; name a key with --key")
     typer.echo(user_data := cloud_init_user_data(keys, url), nl=False)
     if not url:
-        note(f"This is {len(user_data) // 1000} KB. If your platform takes less, use --url.")
+        note(f"The user data is {len(user_data) // 1000} KB. If your platform allows less, use --url.")
 
 
 @app.command()
-def file(path: Annotated[Path, typer.Argument(metavar="FILE")]) -> None:
+def file(path: Annotated[Path, typer.Argument(metavar="FILE", help="Where to write it.")]) -> None:
     """Write the agent to a file, for a web server or an image."""
     from seamless.install.agent_bundle import build_agent
 

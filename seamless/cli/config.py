@@ -16,7 +16,7 @@ app = typer.Typer(help="Work with the configuration file.", no_args_is_help=True
 
 @app.command()
 def check(
-    file: Annotated[Path, typer.Argument(help="The TOML file.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The TOML file.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Validate a configuration file and print the settings in effect."""

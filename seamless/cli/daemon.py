@@ -10,7 +10,7 @@ from seamless.cli.output import note, say
 
 
 def daemon(config: ConfigOption = None) -> None:
-    """Run the host's service."""
+    """Run the daemon that parks and wakes this host's VMs. Usually systemd does this."""
     from seamless.hypervisor.domain import Libvirt
     from seamless.orchestrator.serve import serve
 
@@ -19,11 +19,12 @@ def daemon(config: ConfigOption = None) -> None:
 
 def sink_image(
     file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="By default the package's, or one built from Debian's.")
+        Path | None,
+        typer.Argument(metavar="[FILE]", help="A tar file. By default the packaged image, or else one is built."),
     ] = None,
     config: ConfigOption = None,
 ) -> None:
-    """Give the sink's image to Docker."""
+    """Load the Docker image for sinks: the containers that keep parked VMs' connections alive."""
     from seamless.config.file import load_config
     from seamless.sink.image import provide_sink_image
 

@@ -50,7 +50,7 @@ def _host_findings(context: typer.Context, path: Path | None) -> list[Finding]:
 def _daemon_findings(vm: str | None) -> list[Finding]:
     daemon = client()
     try:
-        running = Finding("daemon", "ok", f"it answers; VMs that you may see: {len(daemon.names())}")
+        running = Finding("daemon", "ok", f"it answers; VMs visible to you: {len(daemon.names())}")
     except SeamlessError as error:
         detail, _, fix = str(error).partition("; ")
         return [Finding("daemon", "problem", detail, fix or "see `journalctl -u seamless` on the host")]

@@ -8,7 +8,7 @@ import typer
 
 from seamless.cli.context import Json, client
 from seamless.cli.output import print_error, print_json, say, show_progress
-from seamless.cli.wording import size
+from seamless.cli.wording import NO_VMS, size
 from seamless.client import FleetHost, SeamlessError
 from seamless.protocol.text import printable
 
@@ -27,7 +27,7 @@ def show_fleet(as_json: bool) -> None:
         _print_columns(("HOST", "STATE", "MEMORY", "ROOM", "VMS"), hosts, words=2)
         say("")
     if not fleet.vms:
-        say("There is no VM that you may see.")
+        say(NO_VMS)
         return
     vms = [
         (vm.name, vm.host, vm.state, size(vm.memory_bytes), size(vm.resident_bytes), size(vm.saved_bytes))
@@ -56,7 +56,7 @@ def drain(
                 print_error(SeamlessError(f"{move.name} stays on {host}: {move.problem}"), as_json=False)
         if drained.draining:
             left = f"still runs {len(stayed)} of its VMs" if stayed else "runs no VM"
-            say(f"{host} {left}, and takes none until `seamless drain {host} --undo`.")
+            say(f"{host} {left}, and takes no new ones until `seamless drain {host} --undo`.")
         else:
             say(f"{host} is no longer draining.")
     if stayed:

@@ -16,7 +16,7 @@ from seamless.protocol.errors import Refused, SeamlessError
 
 def install_service(
     context: typer.Context,
-    remove: Annotated[bool, typer.Option("--remove", help="Wake every VM, and take the units out.")] = False,
+    remove: Annotated[bool, typer.Option("--remove", help="Wake every VM, and remove the systemd units.")] = False,
     config: ConfigOption = None,
 ) -> None:
     """Install, enable and start the daemon's systemd units."""

@@ -50,8 +50,10 @@ def up(
     vms: Annotated[int, typer.Option(min=0, max=layout.MAX_VMS, metavar="N", help="How many VMs.")] = 1,
     memory: Annotated[int, typer.Option(min=192, metavar="MIB", help="Each VM's memory.")] = 1024,
     package: Annotated[list[str] | None, typer.Option(metavar="DEB", help="Install this in the guests too.")] = None,
-    network: Annotated[Network, typer.Option(help="Open vSwitch or a Linux bridge.")] = Network.OVS,
-    debian: Annotated[int, typer.Option(min=12, max=13, help="The guests' release of Debian.")] = 13,
+    network: Annotated[
+        Network, typer.Option(metavar="ovs|bridge", help="Open vSwitch or a Linux bridge.")
+    ] = Network.OVS,
+    debian: Annotated[int, typer.Option(min=12, max=13, metavar="N", help="The guests' release of Debian.")] = 13,
     hosts: Annotated[
         int, typer.Option(min=1, max=layout.MAX_HOSTS, metavar="N", help="How many hosts. The VMs start on host1.")
     ] = 1,
@@ -59,7 +61,7 @@ def up(
         str | None, typer.Option(metavar="DURATION", help="Give the guests their addresses by DHCP, for this long.")
     ] = None,
 ) -> None:
-    """Start VMs vm1… and a daemon."""
+    """Start a daemon, and VMs named vm1, vm2 and so on."""
     from seamless.lab.bring_up import bring_up
 
     lease_seconds = None if lease is None else _lease_seconds(lease)
@@ -81,7 +83,7 @@ def env(host: Annotated[int, typer.Argument(min=1, metavar="[N]", help="Which ho
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
-def client(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND…")]) -> None:
+def client(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="What to run.")]) -> None:
     """Run a command on the client host, where `ssh vm1` logs in as root."""
     from seamless.lab.network import become_client
 

@@ -15,17 +15,22 @@ from seamless.cli import (
     config,
     daemon,
     doctor,
+    events,
     fleet,
     install_service,
+    keep_awake,
     lab,
     parking,
     policy,
+    report,
     setup,
     sink_server,
+    status,
     upgrade,
     watching,
 )
 from seamless.cli.context import choose_host
+from seamless.cli.help import make_plain
 from seamless.cli.output import note, print_error, print_json, say
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.release import VERSION
@@ -48,12 +53,13 @@ app = typer.Typer(
 app.command()(parking.park)
 app.command()(parking.wake)
 app.command()(parking.shutdown)
-app.command()(watching.status)
+app.command()(status.status)
 app.command()(policy.policy)
 app.command()(watching.why)
-app.command()(watching.events)
+app.command()(events.events)
 app.command()(watching.top)
-app.command()(parking.keep_awake)
+app.command()(report.report)
+app.command()(keep_awake.keep_awake)
 app.command()(upgrade.upgrade)
 app.command()(upgrade.prepare_reboot)
 app.command()(policy.reload)
@@ -69,6 +75,7 @@ app.command(hidden=True)(api_proxy.api_proxy)
 app.add_typer(agent.app, name="agent")
 app.add_typer(config.app, name="config")
 app.add_typer(lab.app, name="lab")
+make_plain(app)
 
 
 @runtime_checkable
@@ -136,7 +143,7 @@ def _explain(error: Exception) -> SeamlessError:
         return error
     if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in _HOST_MODULES:
         return Refused(
-            f"this command needs the Python module {error.name}, which a client does without; "
+            f"this command needs the Python module {error.name}, which is not installed; "
             "install the host's packages with `pip install 'seamless-vm[host]'`"
         )
     return SeamlessError(f"unexpected {type(error).__name__}: {error}; set SEAMLESS_DEBUG=1 to see where it arose")

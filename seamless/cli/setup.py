@@ -14,11 +14,11 @@ def setup(
     context: typer.Context,
     swap: Annotated[str | None, typer.Option(metavar="SIZE", help="Add a swap file of this size, such as 16G.")] = None,
     docker: Annotated[
-        bool, typer.Option("--docker", help="Install a Docker that leaves the firewall alone, and the sink's image.")
+        bool, typer.Option("--docker", help="Install Docker, set to leave the firewall alone, and load our image.")
     ] = False,
     config: ConfigOption = None,
 ) -> None:
-    """Give the host swap for parked VMs, or Docker for their copies. It can be repeated."""
+    """Set up swap for parked VMs' memory, or Docker to keep their connections alive. It is safe to repeat."""
     from seamless.config.quantities import parse_size
     from seamless.install import host_docker, swap_file
     from seamless.sink.image import provide_sink_image

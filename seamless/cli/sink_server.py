@@ -11,15 +11,15 @@ from seamless.cli.output import say
 def sink_server(
     context: typer.Context,
     config: ConfigOption = None,
-    check: Annotated[bool, typer.Option("--check", help="Only see whether it runs and can take a sink.")] = False,
+    check: Annotated[bool, typer.Option("--check", help="Only check that it runs and has room.")] = False,
 ) -> None:
-    """Run sinks for other hosts' VMs."""
+    """Keep the connections of other hosts' parked VMs alive, in containers (sinks) on this machine."""
     from seamless.sink_server import server
 
     refuse_remote(context)
     if check:
         standing = server.examine(config)
-        say(f"The sink server has {standing.free_places} places and {standing.free_bytes >> 20} MiB free")
+        say(f"The sink server has room for {standing.free_places} more VMs, and {standing.free_bytes >> 20} MiB free")
     else:
         server.serve(config)
 

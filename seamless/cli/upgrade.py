@@ -8,7 +8,7 @@ from seamless.cli import wake_all
 from seamless.cli.context import Json, client, complete_vm
 from seamless.cli.on_host import ConfigOption, follow_config
 from seamless.cli.output import print_json, say, show_progress
-from seamless.cli.parking import for_each
+from seamless.cli.selection import for_each
 
 
 def upgrade(
@@ -20,7 +20,9 @@ def upgrade(
     ] = False,
     prepare: Annotated[
         bool,
-        typer.Option("--prepare", help="Only change its definition, so that from its next start no copy is needed."),
+        typer.Option(
+            "--prepare", help="Only change its XML, so that after its next start upgrades need not copy its RAM."
+        ),
     ] = False,
     copy: Annotated[
         bool, typer.Option("--copy", help="Move it even if its RAM must be copied. With --prepare, do both.")

@@ -8,17 +8,21 @@ import typer
 
 from seamless.cli.output import note, print_error, print_json, say, show_progress
 from seamless.cli.wording import size
-from seamless.client import Client, Refused, SeamlessError, Unparked, Unreachable
+from seamless.client import Client, Refused, SeamlessError, Unparked, Unreachable, VmStatus
+
+
+def needs_waking(vm: VmStatus) -> bool:
+    return vm.state in ("parking", "parked", "waking", "failed")
 
 
 def parked_names(daemon: Client, force: bool = False) -> list[str]:
     """Raises `Refused` if they would not all fit."""
     with _pointing_to_rescue():
-        parked = [each for each in daemon.statuses() if each.state in ("parking", "parked", "waking", "failed")]
+        parked = [each for each in daemon.statuses() if needs_waking(each)]
     if parked and parked[0].shortfall_bytes and not force:
         raise Refused(
             f"waking all parked VMs would leave the host {size(parked[0].shortfall_bytes)} short of memory, so none "
-            "was woken; stop or move some VMs, or have `seamless wake --all --save` save those that do not fit to disk"
+            "was woken; stop or move some VMs, or run `seamless wake --all --save`, which saves the excess to disk"
         )
     return [each.name for each in parked]
 

@@ -63,7 +63,9 @@ class FakeService:
         if dry_run:
             return status
         self.during_park(progress)
-        self.vms[name] = replace(status, state="parked", resident_bytes=60 * MIB, saved_bytes=840 * MIB)
+        self.vms[name] = replace(
+            status, state="parked", resident_bytes=60 * MIB, saved_bytes=964 * MIB, freed_bytes=840 * MIB
+        )
         self.parked.set()
         return self.vms[name]
 
@@ -85,7 +87,12 @@ class FakeService:
     def policy(self, name, changes, _author=None):
         self.status(name)
         self.overrides = {key: value for key, value in {**self.overrides, **changes}.items() if value is not None}
-        return Policy(name, self.overrides, {"strategy": "swap", **self.overrides})
+        effective = {"strategy": "swap", "max_park": "1d", **self.overrides}
+        return Policy(name, self.overrides, effective, sources={"strategy": "[defaults]"})
+
+    def keep_awake_for(self, name, seconds, reason, author):
+        self.status(name)
+        self.held.append((name, seconds))
 
     @contextmanager
     def keep_awake(self, name, reason):

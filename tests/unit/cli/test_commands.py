@@ -3,14 +3,17 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 
 import pytest
+import typer
 
-from seamless.cli.main import main
+from seamless.cli.main import app, main
 from seamless.cli.wording import duration
 from seamless.protocol.api import Event, GatewayStatus, Progress, VmStatus, WakeReport
 from seamless.protocol.errors import RolledBack
@@ -47,7 +50,7 @@ def run(capsys):
 def test_park_shows_progress_gateways_and_memory(run, service):
     outcome = run("park", "vm1", "--strategy", "disk")
     assert (outcome.status, outcome.err, service.parks) == (0, "vm1: checking\n", [("vm1", "disk", False)])
-    assert "840 MiB saved, 60 MiB resident" in outcome.out
+    assert "840 MiB saved, 60 MiB still in RAM" in outcome.out
     assert "sshd tcp/22  copy   it has a connection" in outcome.out
 
 
@@ -84,9 +87,94 @@ def test_status_as_a_table_and_as_json(run):
 def test_policy_sends_strings(run, service):
     outcome = run("policy", "vm1", "--idle-after", "20s", "--no-observe-only", "--set", "max-park=8h")
     assert service.overrides == {"idle_after": "20s", "observe_only": "false", "max_park": "8h"}
-    assert ["max_park", "8h", "seamless", "policy"] in map(str.split, outcome.out.splitlines())
+    assert outcome.out.splitlines() == [
+        "vm1: max_park is now 8h.",
+        "vm1: idle_after is now 20s.",
+        "vm1: observe_only is now false.",
+    ]
     result = json.loads(run("policy", "vm1", "--unset", "max_park", "--json").out)
     assert result["overrides"] == {"idle_after": "20s", "observe_only": "false"}
+
+
+def test_policy_says_where_each_value_is_from(run):
+    run("policy", "vm1", "--idle-after", "20s")
+    assert [line.split() for line in run("policy", "vm1").out.splitlines()[1:]] == [
+        ["strategy", "swap", "[defaults]"],
+        ["max_park", "1d", "default"],
+        ["idle_after", "20s", "override"],
+    ]
+    outcome = run("policy", "vm1", "--unset", "strategy", "--unset", "max_park", "--unset", "max_prak")
+    assert outcome.out == "vm1: strategy is back to swap, from [defaults].\nvm1: max_park is back to 1d, the default.\n"
+    assert "there is no setting 'max_prak'" in outcome.err
+
+
+@pytest.fixture
+def crowd(service):
+    service.vms = {
+        vm.name: vm
+        for vm in (
+            VmStatus("d", "running", 3, wakes=9, observed=True, obstacle="it has a GPU"),
+            VmStatus("c", "parked", 2, saved_bytes=9, freed_bytes=1, strategy="squeeze"),
+            VmStatus("b", "parked", 1, saved_bytes=5, freed_bytes=5),
+            VmStatus("a", "stopped", obstacle="it has a GPU"),
+        )
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        ("--state parked", "cb"),
+        ("--state squeezed,stopped --state Running", "dca"),
+        ("--observed", "d"),
+        ("--cannot-park --sort name", "ad"),
+        ("--sort saved", "bcad"),
+        ("--sort wakes", "dabc"),
+        ("[a-c] --sort resident", "cba"),
+        ("--state parked --observed", ""),
+    ],
+)
+def test_status_filters_and_sorts(run, crowd, words, names):
+    assert [vm["name"] for vm in json.loads(run("status", *words.split(), "--json").out)] == list(names)
+
+
+def test_status_shows_what_is_observed_and_what_cannot_park(run, crowd):
+    lines = run("status").out.splitlines()
+    assert ("observed, cannot park" in lines[1], "park" in lines[2], "observed" in lines[4]) == (True, False, False)
+    assert lines[-1] == "d, a cannot park: it has a GPU"
+    assert run("status", "--state", "failed").out == "No VM passes these filters.\n"
+
+
+def test_events_since_a_time_and_of_a_kind(run, service):
+    def messages(*options):
+        return [json.loads(line)["message"] for line in run("events", "--json", *options).out.splitlines()]
+
+    service.stored.append(Event(time.time() - 600, "vm1", "park_failed", "third"))
+    assert messages("--since", "1h") == messages("--since", "2001-01-01 14:00") == ["third"]
+    assert messages("--since", "1970-01-01T00:00:02+00:00") == ["second", "third"]
+    assert messages("--kind", "parked,park-failed") == ["first", "third"]
+    assert messages("--kind", "woke", "--kind", "park_failed", "--since", "5min") == []
+    assert "On record are: park_failed, parked, woke." in run("events", "--kind", "wake").err
+
+
+def test_keep_awake_for_a_time(run, service):
+    assert run("keep-awake", "vm1", "--for", "8h").out.startswith("vm1 stays awake for 8 h, until ")
+    assert "no longer" in run("keep-awake", "vm1", "--for", "0").out
+    assert json.loads(run("keep-awake", "vm2", "--for", "90s", "--json").out) == {"name": "vm2", "seconds": 90}
+    assert service.held == [("vm1", 8 * 3600), ("vm1", 0), ("vm2", 90)]
+
+
+def commands(command, words=()):
+    yield words
+    for name, child in getattr(command, "commands", {}).items():
+        yield from commands(child, (*words, name))
+
+
+@pytest.mark.parametrize("words", list(commands(typer.main.get_command(app))), ids=" ".join)
+def test_help_shows_no_python_type(run, words):
+    outcome = run(*words, "--help")
+    assert (outcome.status, "Usage:" in outcome.out) == (0, True)
+    assert not re.findall(r"<(?:bool|str|int|float|list|path).*|[{}].*|\[\[VM.*|\.\.\.\]\.\.\.", outcome.out)
 
 
 def test_why_events_reload_and_version(run, service):
@@ -118,6 +206,19 @@ def test_keep_awake_runs_nothing_for_an_unknown_vm(run, tmp_path):
         "policy vm1 --idle-after 1h --unset idle_after",
         "--host ssh://127.0.0.1:0 config check file",
         "nonsense",
+        "park vm1 --all",
+        "policy",
+        "policy vm1 --all",
+        "status --state asleep",
+        "status --sort colour",
+        "status vm1 --observed",
+        "status --fleet --sort name",
+        "events --since 5",
+        "events --since 2026-13-01",
+        "events --kind ,",
+        "keep-awake vm1",
+        "keep-awake vm1 --for 8",
+        "keep-awake vm1 --for 8h true",
     ],
 )
 def test_wrong_usage_exits_with_2(run, words):
@@ -141,7 +242,7 @@ def test_other_exceptions_become_one_line(run, monkeypatch, error, words):
     def fail():
         raise error
 
-    monkeypatch.setattr("seamless.cli.watching.client", fail)
+    monkeypatch.setattr("seamless.cli.status.client", fail)
     outcome = run("status")
     assert (outcome.status, outcome.err.count("\n")) == (1, 1)
     assert words in outcome.err
@@ -151,6 +252,7 @@ def test_other_exceptions_become_one_line(run, monkeypatch, error, words):
 def test_a_guests_text_stays_text(run, service, words):
     service.gateways = (GatewayStatus(GUEST_TEXT, "guard", GUEST_TEXT),)
     service.vms["vm2"] = VmStatus("vm2", "running", last_wake=WakeReport(GUEST_TEXT, 1), gateways=service.gateways)
+    service.vms["vm2"] = replace(service.vms["vm2"], obstacle=GUEST_TEXT)
     service.stored = [Event(1.0, "vm2", "woke", GUEST_TEXT)]
     service.during_park = lambda progress: progress(Progress("vm1", "choose", GUEST_TEXT))
     outcome = run(*words.split())
@@ -196,6 +298,7 @@ def test_a_park_loads_no_heavy_or_host_module():
     log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     loaded = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "typer" in loaded
+    assert not loaded & {"seamless.config.file", "seamless.config.settings", "seamless.config.values"}
     assert not loaded & {"paramiko", "rich", "libvirt", "docker", "pyroute2", "seamless.orchestrator", "seamless.linux"}
 
 
