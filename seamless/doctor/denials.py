@@ -26,11 +26,11 @@ def check_denials(root: Path) -> Finding:
             return Finding(
                 "confinement",
                 "warning",
-                f"{module} denied access to the channel: {line[denial.start() :][:300]}",
+                f"{module} denied access to the agent's channel: {line[denial.start() :][:300]}",
                 "with `virsh edit VM`, remove the path from the channel's <source>, so that libvirt chooses an allowed "
                 "one; then shut the VM down and start it",
             )
-    return Finding("confinement", "ok", f"no AppArmor or SELinux denial named the channel in {_RECENT_HOURS} hours")
+    return Finding("confinement", "ok", f"AppArmor and SELinux have not blocked the agent in {_RECENT_HOURS} hours")
 
 
 def _log_lines(root: Path) -> list[str]:

@@ -19,7 +19,7 @@ def check_host(config: Config, root: Path = Path("/")) -> list[Finding]:
         kernel.check_swap(root, guests_bytes, needed=config.defaults.strategy == "swap"),
         kernel.check_memory_cgroup(root),
         kernel.check_page_merging(root),
-        kernel.check_run_dir(root, settings.run_dir),
+        kernel.check_run_dir(root, settings.run_dir, services.daemon_pid(root, settings.socket)),
         hypervisor,
         *services.check_docker(settings.docker_host, settings.sink_image),
         services.check_forwarding(root),

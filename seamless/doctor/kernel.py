@@ -30,13 +30,28 @@ def check_features(root: Path) -> list[Finding]:
     features = (
         (
             "proc/sys/kernel/ns_last_pid",
-            Finding("checkpoint/restore", "problem", "copies cannot be restored", rebuild.format("CHECKPOINT_RESTORE")),
+            Finding(
+                "checkpoint/restore",
+                "problem",
+                "a guest's servers cannot be copied to answer for it while it is parked",
+                rebuild.format("CHECKPOINT_RESTORE"),
+            ),
         ),
         (
             "proc/self/ns/time",
-            Finding("time namespaces", "problem", "copies cannot keep their guest's clock", rebuild.format("TIME_NS")),
+            Finding(
+                "time namespaces",
+                "problem",
+                "the copies that answer for a parked VM cannot keep its clock",
+                rebuild.format("TIME_NS"),
+            ),
         ),
-        ("dev/net/tun", Finding("tap devices", "problem", "packets cannot be held", "run `modprobe tun`")),
+        (
+            "dev/net/tun",
+            Finding(
+                "tap devices", "problem", "packets for a parked VM cannot be held until it wakes", "run `modprobe tun`"
+            ),
+        ),
     )
     found = [
         Finding(lack.check, "ok", "available")
@@ -95,7 +110,12 @@ def check_memory_cgroup(root: Path) -> Finding:
             uncounted = any(directory.glob("*/memory.current")) and not any(directory.glob("*/memory.swap.current"))
             return _swap_accounting("v2", not uncounted)
     fix = "remove cgroup_disable=memory from the kernel's command line, or add cgroup_enable=memory, and reboot"
-    return Finding("memory cgroup", "problem", "there is no memory controller to push a VM's memory out with", fix)
+    return Finding(
+        "memory cgroup",
+        "problem",
+        "the kernel's memory controller is off, so a VM's memory cannot be moved to swap",
+        fix,
+    )
 
 
 def _swap_accounting(version: str, counted: bool) -> Finding:
@@ -105,22 +125,26 @@ def _swap_accounting(version: str, counted: bool) -> Finding:
     return Finding("memory cgroup", "warning", detail, "add swapaccount=1 to the kernel's command line, and reboot")
 
 
-def check_run_dir(root: Path, run_dir: Path) -> Finding:
+def check_run_dir(root: Path, run_dir: Path, daemon_pid: int | None = None) -> Finding:
+    """The daemon may have mounts of its own, as in a container or in the lab."""
     resolved = (root / run_dir.absolute().relative_to("/")).resolve()
-    above = [mount for mount in _mounts(root) if resolved.is_relative_to(root / mount[0].relative_to("/"))]
+    above = [mount for mount in _mounts(root, daemon_pid) if resolved.is_relative_to(root / mount[0].relative_to("/"))]
     # Of two mounts in one place, the later hides the earlier.
     _, kind, _ = max(
         reversed(above), key=lambda mount: len(mount[0].parts), default=(root, "an unknown file system", [])
     )
     if kind in ("tmpfs", "ramfs"):
         return Finding("run_dir", "ok", f"{run_dir} is on {kind}")
-    detail = f"{run_dir} is on {kind}, so checkpoints, which hold private keys, would reach a disk"
+    detail = (
+        f"{run_dir} is on {kind}, so snapshots of guests' processes, with their private keys, would be written to disk"
+    )
     return Finding("run_dir", "problem", detail, "set run_dir under [daemon] to a directory on tmpfs, or mount one")
 
 
-def _mounts(root: Path) -> list[tuple[Path, str, list[str]]]:
+def _mounts(root: Path, pid: int | None = None) -> list[tuple[Path, str, list[str]]]:
     mounts = []
-    for line in (root / "proc/self/mounts").read_text(errors="replace").splitlines():
+    table = root / f"proc/{pid}/mounts"
+    for line in (table if table.exists() else root / "proc/self/mounts").read_text(errors="replace").splitlines():
         _, target, kind, options = line.split(" ")[:4]
         target = re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), target)
         mounts.append((Path("/", target), kind, options.split(",")))

@@ -1,5 +1,7 @@
 """The services that the daemon relies on: libvirt, Docker and Open vSwitch."""
 
+import socket
+import struct
 from pathlib import Path
 
 import docker
@@ -10,7 +12,19 @@ from seamless.protocol.api import Finding
 from seamless.protocol.errors import SeamlessError
 
 _TIMEOUT_SECONDS = 10
-_WITHOUT = "so VMs park with guards only. With it, copies answer the keep-alives of guests that have the agent"
+_UCRED = struct.Struct("iII")  # pid, uid, gid
+_WITHOUT = "so parked VMs must run for a moment to answer each keep-alive, such as SSH's"
+
+
+def daemon_pid(root: Path, api_socket: Path) -> int | None:
+    """None if no daemon listens."""
+    with socket.socket(socket.AF_UNIX) as link:
+        link.settimeout(_TIMEOUT_SECONDS)
+        try:
+            link.connect(str(root / api_socket.absolute().relative_to("/")))
+        except OSError:
+            return None
+        return int(_UCRED.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))[0])
 
 
 def check_libvirt(uri: str) -> tuple[Finding, int]:

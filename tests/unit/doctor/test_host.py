@@ -1,6 +1,8 @@
 """The host's checks, against a directory that stands for the host."""
 
 import json
+import os
+import socket
 import socketserver
 import threading
 import time
@@ -97,6 +99,14 @@ def test_settings_that_lead_nowhere(root: Path) -> None:
     assert complaints(root, libvirt_uri=f"test://{root}/none.xml") == {"libvirt": "problem"}
 
 
+def test_run_dir_is_judged_by_the_mounts_that_the_daemon_sees(root: Path) -> None:
+    write(root, {f"proc/{os.getpid()}/mounts": f"{MOUNTS}tmpfs /private tmpfs rw 0 0\n"})
+    settings = {"run_dir": Path("/private/seamless"), "socket": Path("/s")}
+    assert complaints(root, **settings) == {"run_dir": "problem"}
+    with socket.create_server(str(root / "s"), family=socket.AF_UNIX):
+        assert complaints(root, **settings) == {}
+
+
 def test_processor_and_release() -> None:
     assert [kernel.check_processor(name).level for name in ("x86_64", "aarch64")] == ["ok", "problem"]
     assert [kernel.check_release(name).level for name in ("5.4.0-9", "5.10.0", "6.1-rc1")] == ["problem", "ok", "ok"]
@@ -124,8 +134,8 @@ def test_open_vswitch_must_serve_its_bridges(tmp_path: Path, monkeypatch: pytest
     [
         (1, 'apparmor="DENIED" operation="mknod" name="/srv/org.seamless.agent.0"', "AppArmor denied"),
         (1, 'avc:  denied  { create } for name="org.seamless.agent.0"', "SELinux denied"),
-        (48, 'avc:  denied  { create } for name="org.seamless.agent.0"', "no AppArmor"),
-        (1, 'apparmor="DENIED" name="/etc/shadow"', "no AppArmor"),
+        (48, 'avc:  denied  { create } for name="org.seamless.agent.0"', "AppArmor and SELinux have not"),
+        (1, 'apparmor="DENIED" name="/etc/shadow"', "AppArmor and SELinux have not"),
     ],
 )
 def test_denials(tmp_path: Path, age_hours: int, message: str, expected: str) -> None:
