@@ -26,7 +26,9 @@ def install(uri: str, vm: str, target: str | None, say: Callable[[str], None]) -
     with definition(uri, vm) as domain:
         if not domain.is_active:
             domain.add_channel()
-            raise SeamlessError(f"{vm} has the channel now, but is shut off; run `virsh start {vm}`, then this again")
+            raise SeamlessError(
+                f"{vm} is ready for the agent, but is shut off; run `virsh start {vm}`, and repeat this"
+            )
         with _guest(domain, target, say) as (run, facts):
             if "has-python" not in facts:
                 raise Refused(f"{vm} has no /usr/bin/python3 of version 3.9 or later; install its python3 package")
@@ -35,11 +37,13 @@ def install(uri: str, vm: str, target: str | None, say: Callable[[str], None]) -
             warnings = []
             changed, obstacle = domain.add_channel()
             if obstacle and not domain.is_persistent:
-                raise Refused(f"{vm} is transient and cannot take the channel: {obstacle}; `virsh define` it first")
+                raise Refused(
+                    f"{vm} is transient and cannot take the agent's channel: {obstacle}; `virsh define` it first"
+                )
             if obstacle:
                 warnings.append(
-                    f"{vm} needs a restart to get the channel ({obstacle}); a reboot from inside is not enough: "
-                    f"run `virsh shutdown {vm}`, then `virsh start {vm}`"
+                    f"{vm} needs a restart to get the agent's channel ({obstacle}); a reboot from inside is not "
+                    f"enough: run `virsh shutdown {vm}`, then `virsh start {vm}`"
                 )
             say("Installing the agent")
             try:
@@ -55,7 +59,7 @@ def uninstall(uri: str, vm: str, target: str | None, say: Callable[[str], None])
     """Returns warnings."""
     with definition(uri, vm) as domain:
         if not domain.is_active:
-            raise Refused(f"{vm} is not running; run `virsh start {vm}`, then this again")
+            raise Refused(f"{vm} is not running; run `virsh start {vm}`, and repeat this")
         with _guest(domain, target, say) as (run, _facts):
             say("Removing the agent")
             try:
@@ -63,7 +67,7 @@ def uninstall(uri: str, vm: str, target: str | None, say: Callable[[str], None])
             except ScriptFailed as error:
                 raise SeamlessError(f"the agent was not removed from {vm}: {error}; run this again") from None
         _, obstacle = domain.remove_channel()
-    return (f"{vm} keeps the unused channel until it is next shut down ({obstacle})",) if obstacle else ()
+    return (f"{vm} keeps the agent's unused channel until it is next shut down ({obstacle})",) if obstacle else ()
 
 
 @contextlib.contextmanager
@@ -75,7 +79,7 @@ def _guest(
     if domain.is_paused:
         raise Refused(f"{vm} is paused; if it is parked, start the daemon, and otherwise run `virsh resume {vm}`")
     if not target and (facts := _probe_through_qemu_agent(domain)):
-        say("Going in through qemu-guest-agent")
+        say("Connecting through qemu-guest-agent")
         yield functools.partial(run_through_qemu_agent, domain), facts
         return
     target = target or default_target(domain)
@@ -89,7 +93,7 @@ def _guest(
                 "asks for no password"
             ) from None
         if facts.isdisjoint(domain.identities()):
-            raise Refused(f"{target} is not {vm}: it has neither its UUID nor its MAC address; correct it with --ssh")
+            raise Refused(f"{target} is not {vm}: its UUID and MAC address differ; give the VM's address with --ssh")
         yield functools.partial(run_as_root, session), facts
 
 

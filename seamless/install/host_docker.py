@@ -26,13 +26,15 @@ def provide(docker_host: str, say: Callable[[str], None], root: Path = Path("/")
         path.write_text(json.dumps(HARMLESS) + "\n")
     if _settings(path).get("iptables") is not False:
         raise Refused(
-            f"Docker does not answer at {docker_host}, and starting it as it is set could cut off bridged guests; "
-            f"put {json.dumps(HARMLESS)} in {path} and run this again, or start it yourself"
+            f"Docker does not answer at {docker_host}, and starting it with its present settings could cut VMs off "
+            f"the network; put {json.dumps(HARMLESS)} in {path} and run this again, or start it yourself"
         )
     if not is_installed:
         if not shutil.which("apt-get"):
-            raise Refused(f"Docker is missing. {path} now keeps it from the firewall; install it, and run this again")
-        say("Installing Docker, with settings that keep it away from the firewall")
+            raise Refused(
+                f"Docker is missing; install it, and run this again. {path} now tells it to leave the firewall alone"
+            )
+        say("Installing Docker, with settings that leave the firewall alone")
         # dockerd needs AppArmor's parser wherever the kernel has AppArmor.
         packages = ["docker.io", *(["apparmor"] if (root / "sys/kernel/security/apparmor").exists() else [])]
         options = ("--yes", "--no-install-recommends", "--no-remove", "--no-upgrade", "-oDPkg::Lock::Timeout=300")

@@ -34,7 +34,9 @@ def _check_size(size_bytes: int, file: Path) -> None:
     if size_bytes < _LEAST_BYTES:
         raise Refused(f"{size_bytes} bytes of swap would hold no VM; give a size such as 16G")
     if (free_bytes := shutil.disk_usage(file.parent).free) < size_bytes + _GIB:
-        raise Refused(f"{file.parent} has {free_bytes / _GIB:.1f} GiB free, of which 1 must stay; ask for less swap")
+        raise Refused(
+            f"{file.parent} has {free_bytes / _GIB:.1f} GiB free, and 1 GiB must stay free; ask for less swap"
+        )
 
 
 def _make(file: Path, size_bytes: int) -> None:

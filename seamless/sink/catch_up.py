@@ -28,7 +28,7 @@ def as_updated(copy: Restored, update: ProcessUpdate) -> Restored:
         and len(update.page_addresses) * PAGE_BYTES == len(update.pages) <= UPDATE_LIMIT_BYTES
         and -vitals.brk // PAGE_BYTES == -copy.brk // PAGE_BYTES
     ):
-        raise BadMessage("its update does not fit its draft")
+        raise BadMessage("its final checkpoint does not match the one taken just before")
     if any(ptrace.Registers.from_buffer_copy(each.registers).cs != ptrace.USER_CODE for each in vitals.threads):
         raise BadMessage("it is not a 64-bit process")
     watches = {each.number: each.watches for each in update.descriptors}
@@ -49,7 +49,7 @@ def set_vitals(tid: int, memory: ProcessMemory, vitals: Vitals) -> None:
     )
     brk, *results = ptrace.make_calls(tid, memory, calls)
     if brk != vitals.brk or any(results):
-        raise BadMessage("its heap, signal handlers or alarm cannot be set")
+        raise BadMessage("its heap, signal handlers or alarm cannot be reproduced in a copy")
 
 
 def set_state(tids: list[int], memory: ProcessMemory, update: ProcessUpdate) -> None:

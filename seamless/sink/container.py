@@ -99,7 +99,9 @@ class Containers:
             return int(api.inspect_container(name)["State"]["Pid"])
 
         if not (pid := self._ask(start)):
-            raise SeamlessError(f"the sink ended at once; build {self._image} again with `seamless sink-image`")
+            raise SeamlessError(
+                f"the container for its copies ended at once; build {self._image} again with `seamless sink-image`"
+            )
         return Sink(name, pid, procfs.start_time(pid))
 
     def remove(self, name: str) -> None:

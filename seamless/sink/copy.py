@@ -112,7 +112,7 @@ class Copy:
         if not os.WIFSTOPPED(status):
             self._running.discard(tid)
             self.ended = True
-            return "was killed (perhaps for want of memory)"
+            return "was killed, perhaps for lack of memory"
         registers, event, attempt = ptrace.registers(tid), status >> 16, ""
         if called := self._altered.pop(tid, None):  # The wait is over, or is interrupted.
             self.waiting.pop(tid, None)
@@ -242,7 +242,7 @@ class Copy:
             registers = ptrace.registers(tid)
             registers.eflags &= ~_TRAP_FLAG
             registers.settle()
-        raise SeamlessError(f"the copy of {self.restored.name} would not leave the vDSO")
+        raise SeamlessError(f"the copy of {self.restored.name} could not be stopped outside the kernel's clock code")
 
     def kill(self) -> None:
         """The tracer's loop collects the threads' ends."""

@@ -12,9 +12,9 @@ _INSTRUCTIONS = frozenset(
 def cpu_obstacle(guest: Collection[str], host: Collection[str]) -> str:
     used = {flag for flag in guest if flag in _INSTRUCTIONS or flag.startswith(("avx512", "amx_"))}
     if missing := sorted(used - set(host)):
-        return f"the sink's CPU lacks {', '.join(missing[:5])}, which the guest's has"
+        return f"its copy's CPU lacks {', '.join(missing[:5])}, which the guest's has"
     # glibc sizes a stack buffer for the guest's registers, and plain XSAVE fills it with all that the CPU has.
     wider = [flag for flag in ("avx", "avx512f") if flag in host and flag not in guest]
     if wider and "xsave" in guest and "xsavec" not in guest:
-        return f"the sink's CPU has {wider[0]} registers that the guest has no room for; use host-passthrough"
+        return f"its copy's CPU has {wider[0]} registers that the guest has no room for; use host-passthrough"
     return ""

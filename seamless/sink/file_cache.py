@@ -48,7 +48,7 @@ class FileCache:
             os.utime(link)
             return link
         if not 0 <= file.size_bytes <= BYTES_PER_VM:
-            raise BadMessage(f"it maps a file of {file.size_bytes} bytes, which is too large to send")
+            raise BadMessage(f"it maps a file of {file.size_bytes} bytes, which is too large to copy to the host")
         link.parent.mkdir(exist_ok=True, mode=0o700)
         self._make_room(link.parent, file.size_bytes)
         with tempfile.NamedTemporaryFile(dir=self._folder) as draft:

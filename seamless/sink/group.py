@@ -19,6 +19,7 @@ from seamless.protocol.tracer import Adopt, Datagram, Exported, Notice
 from seamless.sink.clock import Clock
 from seamless.sink.copy import Copy
 
+_LOGIN_SERVERS = ("sshd", "dropbear")
 _MOST_PROBES = 127
 _TRIAL_SECONDS = 3.0  # for all of a group, as the tracer does nothing else meanwhile
 _POLLING_SECONDS = 1.0  # A thread that looks this often may be the one to answer.
@@ -61,7 +62,7 @@ class Group:
         """Returns why the VM must run, if it must. SSH's heartbeats only keep the path open, as TCP's probes do."""
         blocking = [inode for inode, link in self.links.items() if os.get_blocking(link.fileno())]
         if (heartbeats := copy.find_heartbeats(blocking, deadline)) is None:
-            return "it did not come to rest in time to show whether it sends heartbeats of its own"
+            return "it stayed busy for too long to tell whether it sends heartbeats of its own"
         for inode, seconds in heartbeats.items():
             link = self.links[inode]
             if inode not in self._streams or {link.getsockname()[1], link.getpeername()[1]}.isdisjoint(probed_ports):
@@ -103,13 +104,15 @@ class Group:
             return
         self._halt()
         recent = [inode for inode, at in self._last_input.items() if time.monotonic() - at < _AFTERMATH_SECONDS]
-        reason = f"{copy.restored.name} {attempt}"
+        name = copy.restored.name
         if cause := [*self._unanswered, *recent, *filter(self._has_input, self.links)]:
-            self._report("wake", f"{reason} after input {self._origin(cause[0])}")
+            self._wake_for_input(name, cause[0], attempt)
         elif copy.ended and self._moved:
-            self._report("wake", f"the copy of {reason}")
+            self._report("wake", f"the copy that stood in for {name} {attempt}")
         else:
-            self._report("guard", f"{reason} with no input to cause it, so its copy is stopped")
+            self._report(
+                "guard", f"it {attempt} with no input to cause it, so its copy is stopped and its traffic wakes the VM"
+            )
             if not self._moved:
                 self._kill_copies()  # Nothing of theirs goes home, and the sockets answer probes without them.
 
@@ -128,8 +131,7 @@ class Group:
             if began >= self._last_input[inode] or seconds <= _POLLING_SECONDS
         ]
         if asleep and self._is_overdue(min(asleep)[0]):
-            name, origin = self.copies[0].restored.name, self._origin(min(asleep)[1])
-            self._report("wake", f"{name} waited for a timer after input {origin}")
+            self._wake_for_input(self.copies[0].restored.name, min(asleep)[1], "waited for a timer before answering")
         return bool(asleep)
 
     def check_unread(self, inode: int, since: float) -> bool:
@@ -144,7 +146,7 @@ class Group:
         if self.notice.state == "guard":
             self._report("wake", f"input {self._origin(inode)} for {self.copies[0].restored.name}")
         elif self._last_input.get(inode, 0) < since and self._is_overdue(self._unread_since.setdefault(inode, since)):
-            self._report("wake", f"{self.copies[0].restored.name} did not read its input {self._origin(inode)}")
+            self._wake_for_input(self.copies[0].restored.name, inode, "did not read it")
         return self.notice.state == "running"
 
     def _is_overdue(self, due: float) -> bool:
@@ -167,6 +169,10 @@ class Group:
             address, port = link.getpeername()[:2]
             peer = f"from {address.removeprefix('::ffff:')} port {port} "
         return f"{peer}on {'TCP' if inode in self._streams else 'UDP'} port {link.getsockname()[1]}"
+
+    def _wake_for_input(self, name: str, inode: int, attempt: str) -> None:
+        what = "a keystroke or other input" if name.startswith(_LOGIN_SERVERS) else "input"
+        self._report("wake", f"{name} needs the VM for {what} {self._origin(inode)} (its copy {attempt})")
 
     def _report(self, state: str, reason: str) -> None:
         if self.notice.state != "wake":

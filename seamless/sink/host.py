@@ -52,7 +52,7 @@ class SinkHost:
                 frozen = catch_up()
                 updates = frozen.processes
                 if len(updates) != len(copies):
-                    raise BadMessage("its update does not fit its draft")
+                    raise BadMessage("its final checkpoint does not match the one taken just before")
                 copies = tuple(map(as_updated, copies, updates))
             for state in frozen.sockets:
                 sockets.fill(links[state.inode], state)

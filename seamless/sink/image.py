@@ -31,7 +31,7 @@ def debian_mirror() -> str:
 def bootstrap(target: Path, packages: Iterable[str], variant: str = "apt", suite: str = SUITE) -> None:
     """Make a Debian root file system: a tar file if `target` ends in .tar, else a directory."""
     if not shutil.which("mmdebstrap"):
-        raise Refused("mmdebstrap builds the images and is missing; run `apt-get install mmdebstrap`")
+        raise Refused("building the image needs mmdebstrap; run `apt-get install mmdebstrap`")
     skipped = [f"--dpkgopt=path-exclude=/usr/share/{folder}/*" for folder in ("doc", "info", "locale", "man")]
     skipped.append("--dpkgopt=path-include=/usr/share/man/man[1-9]")  # Java's packages need the folders.
     skipped.append("--dpkgopt=path-include=/usr/share/doc/*/copyright")  # The sink's image is passed on.
@@ -48,14 +48,14 @@ def provide_sink_image(docker_host: str, image: str, archive: Path | None, say: 
     """From the archive, or else the package's, or else one that is built now."""
     with tempfile.TemporaryDirectory() as folder:
         if not (archive := archive or (_PACKAGED if _PACKAGED.exists() else None)):
-            say("Building the sink's image, which takes about a minute")
+            say("Building the Docker image for sinks, which takes about a minute")
             try:
                 build_sink_archive(archive := Path(folder, "sink.tar"))
             except SeamlessError as error:
                 raise Refused(
                     f"{error}; or run `seamless sink-image FILE` with the seamless-sink_*.tar.gz of `scripts/package`"
                 ) from None
-        say("Giving the sink's image to Docker")
+        say("Loading the image into Docker")
         import_sink_image(docker_host, archive, image)
 
 
@@ -73,4 +73,4 @@ def import_sink_image(docker_host: str, archive: Path, image: str) -> None:
             api.import_image_from_file(str(archive), repository, tag)
             api.inspect_image(image)
     except (docker.errors.DockerException, OSError) as error:
-        raise Refused(f"Docker at {docker_host} did not take the sink's image: {error}") from error
+        raise Refused(f"Docker at {docker_host} did not load the sink's image: {error}") from error

@@ -104,9 +104,9 @@ def _check_sizes(process: ProcessImage) -> None:
     if len(process.mm) > MOST_MAPPINGS * _MAPPING_BYTES:
         raise BadMessage(f"it has more than {MOST_MAPPINGS} mappings")
     if sum(map(len, process.cores)) > _SPARE_BYTES + len(process.cores) * _THREAD_BYTES:
-        raise BadMessage("the images of its threads are too large")
+        raise BadMessage("the checkpoint of its threads is too large")
     if len(process.pagemap) > _SPARE_BYTES + process.pages_bytes // PAGE_BYTES * _PAGE_RUN_BYTES:
-        raise BadMessage("its page map does not match its pages")
+        raise BadMessage("its checkpoint is damaged: the page map does not match the pages")
 
 
 def _file(number: int, name: str) -> Message:
@@ -122,7 +122,7 @@ def _core(image: bytes, name: str, leader: bool) -> Message:
     if registers["cs"] != USER_CODE or ("tc" in core) != leader:
         raise BadMessage("it is not a 64-bit process, or its threads are described wrongly")
     if (len(fpu["st_space"]), len(fpu["xmm_space"]), len(info["tls"])) != (32, 64, 3):
-        raise BadMessage("its registers are incomplete")
+        raise BadMessage("its checkpoint lacks some registers")
     registers.update(ss=USER_DATA, ds=0, es=0, fs=0, gs=0)
     info["tls"] = [
         {**dict.fromkeys(entry, 0), "entry": 12 + number, "read_exec_only": 1, "not_present": 1}
@@ -139,7 +139,7 @@ def _core(image: bytes, name: str, leader: bool) -> Message:
     core["thread_core"].update(creds=credentials, signals_p={})
     if leader:
         if len(core["tc"]["sigactions"]) != 62:
-            raise BadMessage("its signal handlers are incomplete")
+            raise BadMessage("its checkpoint lacks some signal handlers")
         comm = name.encode("ascii", "replace").replace(b"\0", b"?")[:15]
         core["tc"].update(task_state=_ALIVE, exit_code=0, personality=0, flags=0, comm=comm, signals_s={})
         core["tc"]["rlimits"] = {"rlimits": []}  # The container's own stay in force.
@@ -193,10 +193,10 @@ def _pagemap(process: ProcessImage, areas: list[Message]) -> Iterator[bytes]:
         run = wire.decode(schemas.PAGEMAP_ENTRY, entry)
         size, within = run["nr_pages"] * PAGE_BYTES, bisect.bisect_right(starts, run["vaddr"]) - 1
         if run["vaddr"] % PAGE_BYTES or run["vaddr"] < position or within < 0 or run["vaddr"] + size > ends[within]:
-            raise BadMessage("its pages lie outside its mappings")
+            raise BadMessage("its checkpoint is damaged: pages lie outside its mappings")
         if not size:
-            raise BadMessage("its page map has an empty run")
+            raise BadMessage("its checkpoint is damaged: the page map has an empty run")
         position, total_bytes = run["vaddr"] + size, total_bytes + size
         yield wire.encode(schemas.PAGEMAP_ENTRY, {**run, "flags": _PAGE_PRESENT})
     if total_bytes != process.pages_bytes:
-        raise BadMessage("its page map does not match its pages")
+        raise BadMessage("its checkpoint is damaged: the page map does not match the pages")

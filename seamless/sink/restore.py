@@ -143,7 +143,9 @@ def _keep_to_cpus(pid: int, cpus: tuple[int, ...]) -> None:
         for tid in procfs.threads(pid):
             os.sched_setaffinity(tid, [cpu for cpu in cpus if 0 <= cpu < _MOST_CPUS])
     except OSError:
-        raise SeamlessError("the sink may use no CPU with a number that the guest's process knows") from None
+        raise SeamlessError(
+            "its copy must run on a CPU whose number the guest has too, and none of those is allowed"
+        ) from None
 
 
 def _run_within(seconds: float, deadline: float | None, *command: str, pass_fds: tuple[int, ...]) -> None:

@@ -53,7 +53,7 @@ class TracerLink:
         """Before a restore. The first release's tracer lets a copy's clock run, so it is given no more of them."""
         if self._lets_clocks_run and (about := self._about()) and not about.stops_clocks:
             if about.notices:
-                raise SeamlessError("the last release's tracer must first end; wake the VMs that it parked")
+                raise SeamlessError("VMs are still parked under the previous release's tracer; wake them first")
             self._connected.clear()
             self._caller.close()
             os.kill(about.pid, signal.SIGTERM)
@@ -71,7 +71,7 @@ class TracerLink:
         starting = Patience(3, lambda: procfs.is_at_work([self._spawned_pid]))
         while not self._connected.wait(seconds := starting.next_wait_seconds()):
             if not seconds:
-                raise SeamlessError("the tracer does not start; see the daemon's log")
+                raise SeamlessError("the tracer, which supervises the copies, does not start; see the daemon's log")
         return self._caller.call(request, reply, _ANSWER_SECONDS, lambda: procfs.is_at_work([self._pid]))
 
     def resident_bytes(self) -> int:
@@ -91,7 +91,7 @@ class TracerLink:
                     spawn_at = time.monotonic() + 2
                     self._spawn()  # Never beside one that is still starting, which would slow both.
             if self._connected.is_set():
-                log.error("the tracer ended")
+                log.error("the tracer, which supervises the copies, ended")
                 self._connected.clear()
                 spawn_at = 0.0
             time.sleep(0.03)

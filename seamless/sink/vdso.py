@@ -22,7 +22,7 @@ def divert_clocks(pid: int, memory: ProcessMemory, vdso: Span) -> list[Span]:
         offsets = dict(_symbols(memory.read(vdso.start, min(vdso.end - vdso.start, _MOST_BYTES))))
         entries = {name: vdso.start + offsets[f"__vdso_{name}".encode()] for name in calls.CLOCKS}
     except (struct.error, LookupError):
-        raise SeamlessError("its vDSO has no clock functions that the sink can take over") from None
+        raise SeamlessError("its kernel's clock code (vDSO) is of a kind that a copy cannot use") from None
     written = []
     for name, entry in entries.items():
         code = b"\xb8" + calls.NUMBERS[name].to_bytes(4, "little") + SYSCALL_INSTRUCTION  # mov $number, %eax

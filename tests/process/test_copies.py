@@ -30,7 +30,7 @@ def test_a_write_acknowledged_while_parked_is_there_after_the_wake(vm, loop):
     identity = ask(link, "pid")
     vm.stays_parked()
     assert ask(link, "open") == "True"
-    assert "python3 called" in vm.woke()
+    assert "(its copy called " in vm.woke()
     assert (ask(link, "get colour"), ask(link, "pid")) == ("green", identity)
 
 
@@ -128,7 +128,7 @@ def test_input_waits_for_a_copy_that_is_at_work_but_not_for_long(vm, seconds):
     if seconds < 1:
         vm.stays_parked()
     else:
-        assert "did not read its input" in vm.woke()
+        assert "its copy did not read it" in vm.woke()
 
 
 def test_threads_in_timed_futex_waits_spin_neither_in_the_sink_nor_at_home(vm):

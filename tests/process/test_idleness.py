@@ -42,7 +42,7 @@ def test_keepalives_pings_and_arp_neither_prevent_a_park_nor_end_it(vm):
         on_client("ip", "neighbour", "flush", "all")
         vm.stays_parked(2)
         assert login.run("echo used") == "used"
-        assert "sshd-session called write" in vm.woke() == vm.api.why(vm.name).last_wake.cause
+        assert "sshd-session needs the VM for a keystroke" in vm.woke() == vm.api.why(vm.name).last_wake.cause
 
 
 @pytest.mark.parametrize("kind", ["new TCP", "old TCP", "UDP"])

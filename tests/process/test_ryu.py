@@ -45,7 +45,7 @@ def test_a_login_survives_a_park_and_wake_under_ryu(ryu, vm):
     assert {"check", "divert"} == set(ryu.actions())
     vm.stays_parked(5)
     assert login.run(WHO) == before
-    assert "sshd-session called write after input" in vm.woke()
+    assert "sshd-session needs the VM for a keystroke" in vm.woke()
     eventually(lambda: "release" in ryu.actions(), explain=ryu.log)
     assert login.run(WHO) == before
 

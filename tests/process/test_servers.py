@@ -103,4 +103,4 @@ def test_dnsmasq_answers_what_it_knows_from_the_sink_and_wakes_to_ask_upstream(v
         assert dns_query(link, "known.test") == "198.18.7.7"
     vm.stays_parked()
     assert dns_query(link, "far.test") == "198.18.8.8"
-    assert "dnsmasq called socket" in vm.woke()
+    assert "its copy called socket" in vm.woke()

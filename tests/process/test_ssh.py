@@ -27,7 +27,7 @@ def test_a_login_is_kept_alive_and_a_keystroke_wakes_the_same_shell(vm):
     assert " 0% packet loss" in on_client("ping", "-c3", "-i0.2", vm.name)
     vm.stays_parked(5)
     assert login.run(WHO) == before
-    assert "sshd-session called write after input from 198.18.0.2" in vm.woke()
+    assert "sshd-session needs the VM for a keystroke or other input from 198.18.0.2" in vm.woke()
 
 
 @pytest.mark.parametrize("ends", ["client", "server", "both"])

@@ -92,7 +92,7 @@ def test_a_request_that_sleeps_before_its_answer_wakes_the_vm(vm):
     link = vm.connect(7000)
     vm.park()
     assert ask(link, "sleep 0.05") == "slept"
-    assert "waited for a timer after input" in vm.woke()
+    assert "waited for a timer before answering" in vm.woke()
 
 
 def test_the_wall_clock_runs_on_and_cpu_time_is_left_to_the_guest(vm):
@@ -114,7 +114,7 @@ def test_input_that_is_left_to_a_polling_thread_wakes_the_vm(vm):
     assert ask(link, "one") == "one"
     vm.park()
     assert ask(link, "two") == "two"
-    assert "waited for a timer after input" in vm.woke()
+    assert "waited for a timer before answering" in vm.woke()
 
 
 def test_the_trial_uses_up_no_edge(vm):

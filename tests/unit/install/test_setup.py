@@ -43,11 +43,11 @@ def test_a_harmless_docker_that_is_stopped_is_started(provide_docker):
 @pytest.mark.parametrize(
     ("programs", "text", "complaint"),
     [
-        ({"dockerd"}, None, "could cut off bridged guests"),
-        ({"apt-get"}, '{"debug": true}', "could cut off bridged guests"),
-        ({"apt-get"}, "", "could cut off bridged guests"),
+        ({"dockerd"}, None, "could cut VMs off the network"),
+        ({"apt-get"}, '{"debug": true}', "could cut VMs off the network"),
+        ({"apt-get"}, "", "could cut VMs off the network"),
         ({"apt-get"}, '{"iptables": false,}', "not a JSON object"),
-        (set(), None, "now keeps it from the firewall; install it"),
+        (set(), None, "Docker is missing; install it"),
     ],
 )
 def test_no_other_docker_is_installed_or_started(provide_docker, programs, text, complaint):
