@@ -63,7 +63,7 @@ def domain_xml(vm: layout.Station, image: Path, memory_mib: int, network: str) -
           <driver name='qemu'><host csum='off' gso='off' tso4='off' tso6='off' ecn='off' ufo='off'/></driver>
           <rom enabled='no'/>
         </interface>
-        <serial type='file'><source path='{layout.LOGS}/{vm.name}-console.log'/></serial>
+        <serial type='pty'><log file='{layout.LOGS}/{vm.name}-console.log'/></serial>
         <channel type='unix'><target type='virtio' name='org.seamless.agent.0'/></channel>
         <rng model='virtio'><backend model='random'>/dev/urandom</backend></rng>
         <memballoon model='virtio' autodeflate='on'/>
