@@ -36,7 +36,7 @@ class Prometheus:
     def catch_up(self):
         """Until it has scraped what is true now, and then evaluated every rule."""
         now = time.time()
-        eventually(lambda: self.query(f"timestamp(up == 1) > {now}"), 60)
+        eventually(lambda: self.query(f"timestamp(up) > {now} and up == 1"), 60)
         for _ in range(2):  # The first round may have begun before the scrape.
             before = {rule["lastEvaluation"] for rule in self.rules()}
             eventually(lambda before=before: before.isdisjoint(rule["lastEvaluation"] for rule in self.rules()))
