@@ -10,10 +10,11 @@ from seamless.protocol.api import Period, Report, Tally, VmReport
 _WIDTH, _HEIGHT = 1000, 100  # of every chart, which the style sheet then stretches
 _TALLIES_SHOWN = 3
 _STATES = {"parked": "Parked", "squeezed": "Squeezed", "would": "Would have been parked", "awake": "Awake"}
+_GAP = {"gap": "Stopped, or not on record"}
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1b1f24; background: #fff; max-width: 62rem; margin: 0 auto;
   padding: 1.5rem 1rem; overflow-wrap: anywhere; print-color-adjust: exact }
-h1 { font-size: 1.7rem; margin: 0 } h2 { font-size: 1.2rem; margin: 2rem 0 .6rem } h3 { font-size: 1rem; margin: 0 }
+h1 { font-size: 1.7rem; margin: 0 } h2 { font-size: 1.2rem; margin: 2rem 0 1rem } h3 { font-size: 1rem; margin: 0 }
 p { margin: .3rem 0 } small, dt, .axis, .legend, .quiet { color: #57606a }
 .problem { border-left: 4px solid #b35900; background: #fff4e5; padding: .5rem .8rem }
 .figures { display: grid; grid-template-columns: repeat(auto-fit, minmax(9.5rem, 1fr)); gap: .7rem; margin: 1.2rem 0 }
@@ -31,7 +32,7 @@ svg { display: block; width: 100%; height: 1.1rem }
 .would { fill: #e9a23b; background: #e9a23b } .awake { fill: #c4ccd4; background: #c4ccd4 }
 section { border-top: 1px solid #d0d7de; padding: .8rem 0; break-inside: avoid }
 section header { display: flex; flex-wrap: wrap; justify-content: space-between; gap: 0 1rem; margin-bottom: .4rem }
-section svg { outline: 1px solid #d0d7de } small { font-weight: normal }
+section svg, .gap { outline: 1px solid #d0d7de } small { font-weight: normal }
 dl { display: grid; grid-template-columns: 7.5rem 1fr; gap: .1rem .6rem; margin: .5rem 0 0 } dd { margin: 0 }
 code { display: block; background: #f3f5f7; padding: .3rem .5rem; margin-top: .2rem; user-select: all }
 """
@@ -65,9 +66,10 @@ def _findings(report: Report) -> str:
     return (
         f'<div class="figures">{"".join(f"<p><b>{value}</b> {label}</p>" for value, label in _figures(report))}</div>'
         '<p class="quiet">SEaMLESS parks a VM that nobody uses, and wakes it when somebody does. '
+        "A squeezed VM runs on with less memory. "
         "Only memory that a VM really had in use counts as given back.</p>\n"
         f"<h2>Over time</h2>{_memory_chart(report)}\n"
-        f"<h2>Each VM, the largest saving first</h2>{_legend(seen)}\n"
+        f"<h2>Each VM, the largest saving first</h2>{_legend(seen | _GAP)}\n"
         + "\n".join(_vm_section(vm, report, several_hosts) for vm in report.vms)
     )
 
@@ -80,7 +82,7 @@ def _figures(report: Report) -> Iterator[tuple[str, str]]:
         yield size(report.would_save_bytes), f"{more}would be given back if the observed VMs were parked"
     if report.most_awake_bytes:
         yield _count(report.most_awake, "VM"), f"awake together at most; the peak was {size(report.most_awake_bytes)}"
-        yield _count(report.more_vms, "more VM"), "like these would fit beside that peak"
+        yield f"{report.more_vms:,}", "more of these VMs would fit beside that peak"
     yield _count(sum(vm.wakes for vm in report.vms), "wake"), f"in {duration(report.until - report.since)}"
 
 

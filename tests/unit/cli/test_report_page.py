@@ -54,7 +54,7 @@ class Read(HTMLParser):
         "160 MiB given back on average",
         "64 MiB more would be given back",
         "1 VM awake together at most; the peak was 700 MiB",
-        "12 more VMs like these would fit",
+        "12 more of these VMs would fit",
         "160 MiB given back, 64 MiB possible on average",
         "parked 1 h 15 min, would have been parked 30 min, awake 15 min",
         "3; typically 250 ms, at worst 1.5 s",
