@@ -1,0 +1,358 @@
+"""The page for Cockpit, in Chromium, through Cockpit's own web server and bridge to the real daemon.
+
+The server asks for no password, so it and the browser run on the loopback of the lab's client namespace.
+Screenshots are left in pytest's `tmp_path`.
+"""
+
+import base64
+import contextlib
+import itertools
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from seamless.cli.wording import size
+from seamless.lab import network
+from tests.driving import eventually, on_client
+from tests.users import OWNER, STRANGER
+
+pytestmark = pytest.mark.long
+
+PACKAGES = {
+    "chromium": "/usr/bin/chromium",
+    "cockpit-bridge": "/usr/bin/cockpit-bridge",
+    "cockpit-system": "/usr/share/cockpit/shell",
+    "cockpit-ws": "/usr/lib/cockpit/cockpit-ws",
+}
+PAGE = "/cockpit/@localhost/seamless/index.html"
+KEY_CODES = {"Backspace": 8, "Tab": 9, "Enter": 13, " ": 32, "ArrowUp": 38, "ArrowDown": 40}
+MARKUP = "<img src=x>"
+_ports = itertools.count(9090)
+
+
+@contextlib.contextmanager
+def running(*command, env, **options):
+    alone = ("env", "-i", *(f"{name}={value}" for name, value in env.items()))
+    with subprocess.Popen([*network.on_client(), *alone, *command], start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+class Browser:
+    """One tab, driven with the DevTools protocol over a pair of pipes."""
+
+    def __init__(self, process, pictures):
+        self._process, self._pictures, self._unread, self._session = process, pictures, b"", {}
+        self.errors = []
+        tab = self.send("Target.createTarget", url="about:blank")
+        self._session = self.send("Target.attachToTarget", **tab, flatten=True)
+        self.send("Runtime.enable")
+        self.send("Log.enable")
+        self.resize(1280)
+
+    def send(self, method, **params):
+        request = {"id": 1, "method": method, "params": params, **self._session}
+        self._process.stdin.write(json.dumps(request).encode() + b"\0")
+        self._process.stdin.flush()
+        while "id" not in (message := self._receive()):
+            is_blocked = message["params"].get("entry", {}).get("source") == "security"
+            if (is_blocked or message["method"] == "Runtime.exceptionThrown") and "/seamless/" in json.dumps(message):
+                self.errors.append(message)
+        assert "result" in message, message
+        return message["result"]
+
+    def _receive(self):
+        while b"\0" not in self._unread:
+            self._unread += (part := self._process.stdout.read1())
+            assert part, "the browser has ended"
+        message, _, self._unread = self._unread.partition(b"\0")
+        return json.loads(message)
+
+    def evaluate(self, expression):
+        reply = self.send("Runtime.evaluate", expression=expression, returnByValue=True)
+        assert "exceptionDetails" not in reply, reply
+        return reply["result"].get("value")
+
+    def each(self, selector, expression):
+        """Its value for each visible `element` that matches."""
+        found = f"[...document.querySelectorAll({json.dumps(selector)})]"
+        return self.evaluate(f"{found}.filter(each => each.checkVisibility()).map(element => {expression})")
+
+    def texts(self, selector):
+        return self.each(selector, "element.textContent")
+
+    def shows(self, selector, expected):
+        """`expected` is asked anew each time, since the daemon's figures move."""
+        eventually(lambda: self.texts(selector) == expected(), 45, lambda: (self.texts(selector), expected()))
+
+    def says(self, selector, words):
+        eventually(lambda: words in " ".join(self.texts(selector)), 45, lambda: self.each("body", "element.innerText"))
+
+    def click(self, selector):
+        centre = "(box => [box.x + box.width / 2, box.y + box.height / 2])(element.getBoundingClientRect())"
+        ((x, y),) = eventually(lambda: self.each(selector, f"(element.scrollIntoView(), {centre})"))
+        for kind in ("mousePressed", "mouseReleased"):
+            self.send("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=1)
+
+    def press(self, key):
+        code, text = KEY_CODES[key], {"Enter": "\r", " ": " "}.get(key, "")
+        self.send("Input.dispatchKeyEvent", type="keyDown", key=key, windowsVirtualKeyCode=code, text=text)
+        self.send("Input.dispatchKeyEvent", type="keyUp", key=key, windowsVirtualKeyCode=code)
+
+    def has_focus(self, selector):
+        return self.evaluate(f"document.activeElement.matches({json.dumps(selector)})")
+
+    def tab_to(self, selector):
+        for _ in range(60):
+            self.press("Tab")
+            if self.has_focus(selector):
+                return
+        pytest.fail(f"Tab does not reach {selector}")
+
+    def type(self, text):
+        self.send("Input.insertText", text=text)
+
+    def resize(self, width):
+        self.send("Emulation.setDeviceMetricsOverride", width=width, height=900, deviceScaleFactor=1, mobile=False)
+
+    def photograph(self, name):
+        clip = {**self.send("Page.getLayoutMetrics")["cssContentSize"], "scale": 1}
+        picture = self.send("Page.captureScreenshot", clip=clip, captureBeyondViewport=True)
+        (self._pictures / f"{name}.png").write_bytes(base64.b64decode(picture["data"]))
+
+
+@pytest.fixture(scope="module")
+def installed(host):
+    """A folder in which any user's bridge finds the page, set to the lab's socket."""
+    if missing := [package for package, path in PACKAGES.items() if not Path(path).exists()]:
+        subprocess.run(("scripts/setup", *missing), check=True)
+    with tempfile.TemporaryDirectory() as name:
+        page = shutil.copytree("cockpit", Path(name, "cockpit/seamless"))
+        (page / "override.json").write_text(json.dumps({"config": {"socket": str(host.socket)}}))
+        subprocess.run(("chmod", "-R", "a+rX", name), check=True)
+        yield name
+
+
+@pytest.fixture
+def browser(installed, tmp_path):
+    options = ("--headless", "--no-sandbox", "--disable-gpu", "--no-proxy-server", "--disable-background-networking")
+    chromium = (
+        "chromium",
+        *options,
+        "--hide-scrollbars",
+        "--remote-debugging-pipe",
+        f"--user-data-dir={tmp_path}/profile",
+    )
+    environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "TMPDIR": installed}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with running(
+        "sh", "-c", 'exec "$@" 3<&0 4>&1 </dev/null >&2', "sh", *chromium, env=environment, **pipes
+    ) as process:
+        yield (browser := Browser(process, tmp_path))
+        assert browser.errors == []
+
+
+@pytest.fixture
+def log_in(browser, installed):
+    def log_in(uid, path=PAGE):
+        port, home = next(_ports), tempfile.mkdtemp(dir=installed)
+        os.chown(home, uid, uid)
+        identity = ("setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups")
+        server = (PACKAGES["cockpit-ws"], "--no-tls", "--address=127.0.0.1", f"--port={port}")
+        environment = {"PATH": "/usr/sbin:/usr/bin", "LANG": "C.UTF-8", "XDG_DATA_DIRS": f"{installed}:/usr/share"}
+        environment |= {"HOME": home, "XDG_RUNTIME_DIR": home}
+        servers.enter_context(running(*identity, *server, "--local-session=cockpit-bridge", env=environment))
+        eventually(lambda: on_client("ss", "-Hltn", f"sport = :{port}"))
+        browser.send("Page.navigate", url=f"http://127.0.0.1:{port}{path}")
+
+    with contextlib.ExitStack() as servers:
+        yield log_in
+
+
+def row(vm, part):
+    return f'.vm[data-name="{vm.name}"] {part}'
+
+
+def messages(events):
+    return [event.message for event in events][::-1][:10]
+
+
+def test_it_agrees_with_the_api_about_three_vms_and_fits_a_phone(host, make_vm, browser, log_in):
+    parked, held, observed = vms = sorted((make_vm() for _ in range(3)), key=lambda vm: vm.name)
+    parked.run(f"cp /usr/bin/python3 '/tmp/{MARKUP}'")
+    parked.start(f"'/tmp/{MARKUP}' /gateways/store.py epoll", 7000)
+    for vm in (parked, observed):
+        vm.run("setsid python3 -c 'import signal; ballast = b\"x\" * (200 << 20); signal.pause()' >/dev/null 2>&1 &")
+    observed.policy(observe_only="true", idle_after="2s", strategy="swap")
+    held.policy(idle_after="1h")
+    held.opened.enter_context(host.api.keep_awake(held.name, f"the backup {MARKUP}"))
+    link = parked.connect(7000)
+    parked.park()
+    log_in(0)
+    browser.shows(".badge", lambda: ["parked", "running", "running", "observed"])
+
+    link.sendall(b"open\n")
+    assert MARKUP in parked.woke()
+    browser.shows(row(parked, ".badge"), lambda: ["running"])
+    link.close()
+    eventually(lambda: observed.events("would_park"), 90, lambda: host.api.why(observed.name))
+    assert parked.park(strategy="swap").freed_bytes > 100 << 20
+    browser.shows(".freed", lambda: [f"{size(parked.status().freed_bytes)} given back", "", ""])
+    browser.shows("#figures p:nth-child(1) b", lambda: [size(sum(each.freed_bytes for each in host.api.statuses()))])
+    browser.says("#figures", "1 of 3 parked")
+    browser.shows("#events span", lambda: messages(host.api.events()))
+    browser.says("#events", f"{observed.name} would park:")
+    for vm in vms:
+        browser.click(row(vm, ".name"))
+        browser.shows(row(vm, ".events span"), lambda vm=vm: messages(host.api.events(vm.name)))
+    browser.shows(row(held, ".why"), lambda: [host.api.why(held.name).reason])
+    browser.says(row(held, ".why"), MARKUP)
+    browser.says(row(parked, ".facts"), parked.status().last_wake.cause)
+    gateway = parked.gateway(MARKUP)
+    browser.says(row(parked, ".gateways"), f"{MARKUP} tcp/7000 {gateway.mode}: {gateway.reason}")
+    assert browser.evaluate("document.images.length") == 0
+
+    assert_it_shows_the_report(host, browser, parked, held, observed)
+    browser.photograph("desktop")
+    browser.resize(360)
+    browser.photograph("phone")
+    assert browser.evaluate("document.documentElement.scrollWidth") <= 360
+    assert max(browser.each("button, input, select, svg", "element.getBoundingClientRect().right")) <= 360
+    browser.click("#filter")
+    browser.type("observed")
+    browser.shows(".name", lambda: [observed.name])
+
+
+def assert_it_shows_the_report(host, browser, parked, held, observed):
+    """The history grows meanwhile, so the page's figures must lie between those of two reports."""
+
+    def figures():
+        report = host.api.report(seconds=3600)
+        (history,) = (each for each in report.vms if each.name == parked.name)
+        return history.parked_seconds, report.saved_bytes / (1 << 20), report.would_save_bytes / (1 << 20)
+
+    def shown():
+        (spent,), tiles = browser.texts(row(parked, ".timeline")), " ".join(browser.texts("#figures p"))
+        time = re.match(r"parked (?:(\d+) min)? ?(?:([\d.]+) s)?", spent)
+        amounts = [re.search(rf"(\d+) MiB {label}", tiles) for label in ("given back on average", "more if")]
+        if not (time and all(amounts)):
+            return 0, 0, 0
+        return int(time[1] or 0) * 60 + float(time[2] or 0), *(int(amount[1]) for amount in amounts)
+
+    earlier = shown()[0]
+    eventually(lambda: figures()[0] > earlier + 5, 90)
+    before = figures()
+    browser.tab_to("#span")
+    browser.press("ArrowUp")
+    eventually(lambda: shown()[0] >= before[0] - 1, 10, lambda: (shown(), before))
+    for value, *bounds in zip(shown(), before, figures(), strict=True):
+        assert value > 0 and min(bounds) - 2 <= value <= max(bounds) + 2
+    drawn = [set(browser.each(row(vm, "path"), "element.classList[0]")) for vm in (parked, held, observed)]
+    assert ("parked" in drawn[0], "awake" in drawn[1], "would" in drawn[2]) == (True, True, True)
+    assert browser.each("#memory path:not(.grid)", "element.getBBox().height > 0") == [True, True]
+
+
+def test_every_action_works_by_keyboard(host, vm, browser, log_in):
+    vm.opened.callback(host.api.policy, vm.name, {"idle_after": None, "strategy": None})
+    log_in(0)
+    browser.says(".name", vm.name)
+    browser.tab_to(".park")
+    browser.press("Enter")
+    browser.shows(".badge", lambda: ["parked"])
+    assert vm.is_paused() and browser.has_focus(".park")
+    browser.tab_to(".wake")
+    browser.press(" ")
+    browser.shows(".badge", lambda: ["running"])
+    assert not vm.is_paused()
+
+    browser.tab_to(".name")
+    browser.press("Enter")
+    browser.tab_to("[name=idle_after]")
+    browser.type("soon")
+    browser.press("Enter")
+    browser.says(".outcome.failure", "soon")
+    vm.park()
+    browser.shows(".why", lambda: [host.api.why(vm.name).reason])
+    assert browser.each(":focus", "element.value") == ["soon"]
+    for _ in "soon":
+        browser.press("Backspace")
+    browser.type("2h")
+    browser.tab_to("[name=strategy]")
+    browser.press("ArrowDown")
+    browser.tab_to(".policy button")
+    browser.press("Enter")
+    browser.says(".outcome", "Saved: idle_after is 2h, strategy is swap.")
+    assert host.api.policy(vm.name).overrides == {"idle_after": "2h", "strategy": "swap"}
+
+    browser.tab_to(".keep")
+    browser.press("Enter")
+    browser.says(".outcome", "kept awake for 1 h")
+    browser.says(".why", "a request in Cockpit")
+    assert not vm.is_paused()
+    browser.tab_to(".park")
+    browser.press("Enter")
+    browser.says(".outcome.failure", "a request in Cockpit")
+    browser.tab_to(".release")
+    browser.press("Enter")
+    browser.says(".outcome", "may be parked again")
+    browser.tab_to("[name=idle_after]")
+    browser.press("Backspace")
+    browser.press("Enter")
+    browser.says(".outcome", "Saved: idle_after is off.")
+    assert host.api.policy(vm.name).overrides == {"strategy": "swap"}
+    vm.park()
+
+
+def test_a_tenant_sees_and_controls_only_their_own_vm(make_vm, browser, log_in):
+    own, other = make_vm(), make_vm()
+    own.policy(owners="nobody")
+    other.park()
+    log_in(OWNER)
+    browser.shows(".name", lambda: [own.name])
+    browser.click(".park")
+    browser.shows(".badge", lambda: ["parked"])
+    assert own.is_paused()
+    browser.says("#events", own.events("parked")[0])
+    browser.says(".timeline", "awake")
+    browser.click(".wake")
+    browser.shows(".badge", lambda: ["running"])
+    (everything,) = browser.texts("body")
+    assert (other.name in everything, "would fit" in everything) == (False, False)
+
+    log_in(STRANGER)
+    browser.says("#empty", "No VMs to show")
+    assert own.name not in browser.texts("body")[0]
+
+
+@pytest.mark.parametrize("end", ["stop", "kill"])
+def test_it_says_what_to_do_while_the_daemon_is_down_and_then_recovers(host, vm, browser, log_in, end):
+    log_in(0)
+    browser.shows(".name", lambda: [vm.name])
+    getattr(host, end)()
+    browser.says("#down", "sudo systemctl start seamless")
+    browser.says("#down", f"Nothing listens on {host.socket}")
+    assert browser.texts("button") == []
+    browser.photograph("down")
+    host.start()
+    vm.park()
+    browser.shows(".badge", lambda: ["parked"])
+    browser.shows("#events span", lambda: messages(host.api.events()))
+    assert browser.texts("#down") == []
+
+
+def test_cockpits_menu_leads_to_it(vm, browser, log_in):
+    browser.send("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": "dark"}])
+    log_in(0, "/")
+    browser.click('nav a[href$="/seamless"]')
+    frame = ('iframe[src*="/seamless/"]', "element.contentDocument.querySelector('.name')?.textContent")
+    eventually(lambda: browser.each(*frame) == [vm.name], 45)
+    browser.photograph("shell")
