@@ -30,12 +30,12 @@ def show_fleet(as_json: bool) -> None:
         say(NO_VMS)
         return
     vms = [
-        (vm.name, vm.host, vm.state, size(vm.memory_bytes), size(vm.resident_bytes), size(vm.saved_bytes))
+        (vm.name, vm.host, vm.state, size(vm.memory_bytes), size(vm.resident_bytes), size(vm.freed_bytes))
         for vm in fleet.vms
     ]
     _print_columns(("VM", "HOST", "STATE", "MEMORY", "RESIDENT", "SAVED"), vms, words=3)
     parked = sum(vm.state == "parked" for vm in fleet.vms)
-    say(f"{parked} of {len(fleet.vms)} parked, {size(sum(vm.saved_bytes for vm in fleet.vms))} saved")
+    say(f"{parked} of {len(fleet.vms)} parked, {size(sum(vm.freed_bytes for vm in fleet.vms))} saved")
 
 
 def drain(

@@ -9,7 +9,7 @@ import typer
 
 from seamless.cli.context import Json, OptionalVm, client
 from seamless.cli.output import note, print_json, print_table, say, table
-from seamless.cli.wording import duration, moment, size
+from seamless.cli.wording import NO_VMS, duration, moment, size
 from seamless.client import Refused, Report, VmReport
 from seamless.config.quantities import parse_duration
 from seamless.protocol.text import printable
@@ -76,7 +76,7 @@ def _write_page(found: Report, path: Path) -> None:
 
 def _show(found: Report, with_hosts: bool) -> None:
     if not found.vms:
-        say("There is no VM that you may see.")
+        say(NO_VMS)
         return
     seconds = found.until - found.since
     say(f"Since {moment(found.since)} ({duration(seconds)}), parking gave back {size(found.saved_bytes)} on average.")

@@ -208,6 +208,7 @@ class FleetVm:
     resident_bytes: int = 0
     saved_bytes: int = 0
     owners: tuple[str, ...] = ()
+    freed_bytes: int = 0
 
 
 @dataclass(frozen=True)

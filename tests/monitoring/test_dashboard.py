@@ -42,7 +42,7 @@ def test_every_panel_has_data_and_the_saving_is_the_daemons(host, prometheus, mo
     def with_untouched_memory(operations, name):
         """The fakes have no cgroups to measure."""
         vm = status(operations, name)
-        return replace(vm, freed_bytes=196 * MIB, saved_bytes=507 * MIB) if vm.state == "parked" else vm
+        return replace(vm, freed_bytes=196 * MIB, saved_bytes=507 * MIB) if vm.saved_bytes else vm
 
     monkeypatch.setattr(Operations, "status", with_untouched_memory)
     for name in ("awake", "asleep"):

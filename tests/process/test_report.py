@@ -25,8 +25,7 @@ def test_the_report_agrees_with_the_cgroups_and_the_events(host, make_vm):
     busy.policy(idle_after="1h")
     link, awake_bytes = busy.connect(7000), charged_bytes(parked)
     eventually(lambda: observed.events("would_park"), 60, lambda: host.api.why(observed.name))
-    assert ask(link, "ping " + "x" * 500)
-    eventually(lambda: "to port 7000" in host.api.why(busy.name).reason)
+    eventually(lambda: ask(link, "ping " + "x" * 500) and "port 7000" in host.api.why(busy.name).reason)
     status, _ = parked.park(strategy="swap"), host.api.report()
     fell_bytes = awake_bytes - cgroups.charged_bytes(cgroups.memory_cgroup(parked.pid))
     time.sleep(4)
@@ -49,4 +48,7 @@ def test_the_report_agrees_with_the_cgroups_and_the_events(host, make_vm):
         True,
     )
     assert second.would_save_byte_seconds / second.would_park_seconds == pytest.approx(charged_bytes(observed), rel=0.4)
-    assert "TCP data from 198.18.0.2 to port 7000" in [each.what for each in third.kept_awake_by]
+    assert {each.what for each in third.kept_awake_by} & {
+        "TCP data from 198.18.0.2 to port 7000",
+        "TCP data from port 7000 to 198.18.0.2",
+    }

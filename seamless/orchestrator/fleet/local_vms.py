@@ -33,6 +33,13 @@ class LocalVms:
             with contextlib.suppress(SeamlessError):
                 now = self._reports.status(entry)
                 shown = FleetVm(
-                    now.name, self._host, now.state, now.memory_bytes, now.resident_bytes, now.saved_bytes, owners
+                    now.name,
+                    self._host,
+                    now.state,
+                    now.memory_bytes,
+                    now.resident_bytes,
+                    now.saved_bytes,
+                    owners,
+                    now.freed_bytes,
                 )
         return shown

@@ -68,7 +68,7 @@ class Publisher:
 def _vm_differs(now: FleetVm, written: FleetVm | None) -> bool:
     """Sizes drift all the time, and a fleet that wrote each drift would keep etcd busy with nothing."""
     if written is None or written != replace(
-        now, resident_bytes=written.resident_bytes, saved_bytes=written.saved_bytes
+        now, resident_bytes=written.resident_bytes, saved_bytes=written.saved_bytes, freed_bytes=written.freed_bytes
     ):
         return True
     return abs(now.resident_bytes - written.resident_bytes) > max(16 * MIB, now.memory_bytes // 10)

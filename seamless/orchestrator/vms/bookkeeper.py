@@ -50,7 +50,8 @@ class Bookkeeper:
         if cycle and cycle.log.record.state == State.PARKED and not cycle.triggers.first:
             rates = Rates(cycle.strategy.pauses, not cycle.strategy.pauses, saved_bytes=cycle.freed_bytes())
             return _Seen(now, rates, needed_bytes=sum(cycle.resident_bytes()))
-        if entry.state not in ("running", "parking", "parked", "waking"):
+        # Just after a wake the hypervisor's list is behind.
+        if entry.state == State.FAILED or not (entry.lifecycle.cycle or entry.state == "running"):
             return _Seen(now, Rates())
         holds, (reason, freeable_bytes) = entry.lifecycle.holds(), self._outlook(entry.vm.name)
         if holds or freeable_bytes is None:

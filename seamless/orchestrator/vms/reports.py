@@ -119,7 +119,7 @@ class Reports:
             found.append(Finding(f"{name} sink server {server}", "warning", f"it is passed over: {cause}", cure))
         if record.copy_obstacle and not record.plan.is_blind:
             cause, _, cure = record.copy_obstacle.partition("; ")
-            cost = "it parks with guards only, and is let run for a moment for each keep-alive, such as SSH's"
+            cost = "nothing answers for its servers while it is parked, so it runs briefly for each keep-alive"
             found.append(Finding(f"{name} copies", "warning", f"{cause}: {cost}", cure))
         found += (Finding(f"{name} {each.name}", "ok", f"{each.mode}: {each.reason}") for each in record.gateways)
         return found

@@ -97,6 +97,16 @@ def test_it_says_how_many_more_would_fit_from_the_most_that_were_awake(host):
     assert (report.most_awake, report.most_awake_bytes, report.more_vms) == (2, 2 * GIB, 6)
 
 
+def test_no_time_is_lost_between_a_wake_and_the_next_park(host):
+    host.define("web", "parked")
+    with host.client.keep_awake("web"):
+        time.sleep(0.2)
+    host.client.park("web")
+    report = host.client.report()
+    assert report.vms[0].awake_seconds >= 0.2
+    assert report.vms[0].awake_seconds + report.vms[0].parked_seconds <= report.until - report.since + 0.01
+
+
 def test_a_tenant_sees_only_their_own_and_nothing_of_the_host(host, monkeypatch):
     host.define("mine", owners=TENANT_NAME)
     host.define("other")
@@ -135,6 +145,9 @@ def test_bad_options_are_named(run, options, cause):
             "idle for 20m, but it must keep running for UDP traffic from port 514 to 10.0.0.9 port 9",
             "UDP traffic to 10.0.0.9 port 9",
         ),
+        ("TCP data from port 80 to 10.0.0.9 port 40000", "TCP data from port 80 to 10.0.0.9"),
+        ("TCP data from 10.0.0.9 port 443 to port 40000", "TCP data from 10.0.0.9 port 443"),
+        ("input from 10.0.0.9 port 40000 on TCP port 22", "input from 10.0.0.9 on TCP port 22"),
         ("no use seen in 5s of watching; it parks after 15m without use", WAITING),
         ("the timer backup.timer is due in 8s", "the timer backup.timer is due soon"),
     ],

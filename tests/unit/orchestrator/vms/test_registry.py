@@ -56,7 +56,9 @@ def test_policy_history_owners_and_events_follow_a_rename(host, monkeypatch, dae
     call_as(monkeypatch, TENANT)
     (status,) = host.client.statuses()
     assert (status.name, status.wakes, status.idle_after_seconds) == ("shop", 1, 3600)
-    assert [(event.vm, event.kind) for event in host.client.events()] == [("shop", "parked"), ("shop", "woke")]
+    assert [(event.vm, event.kind) for event in host.client.events()] == [
+        ("shop", kind) for kind in ("policy_changed", "parked", "woke")
+    ]
 
 
 def test_a_new_vm_inherits_nothing_with_an_old_name(host, monkeypatch):
@@ -64,7 +66,7 @@ def test_a_new_vm_inherits_nothing_with_an_old_name(host, monkeypatch):
     first = host.domains["web"]
     host.define("web", uuid="second")
     assert (host.client.policy("web").overrides, host.client.status("web").wakes) == ({}, 0)
-    assert (list(host.client.events("web")), len(list(host.client.events()))) == ([], 2)
+    assert (list(host.client.events("web")), len(list(host.client.events()))) == ([], 3)
     with monkeypatch.context() as tenant:
         call_as(tenant, TENANT)
         with pytest.raises(UnknownVm):
