@@ -22,6 +22,7 @@ from seamless.linux.programs import run
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.service import faults
 
+_CURE = "see that it runs, and that it has the VM's machine type"
 _HELD = "seamless"  # a folder for root alone, as QEMU lets anybody read its file
 
 
@@ -67,7 +68,7 @@ class LibvirtQemuSwap:
             try:
                 domain.connect().getDomainCapabilities(*wanted)
             except libvirt.libvirtError as error:
-                raise Refused(f"{wanted[0]} cannot take it: {error}; shut it down, and use `virsh edit`") from None
+                raise Refused(f"{wanted[0]} cannot take it: {error}; {_CURE}") from None
 
     def unplug(self, hardware: Hardware, needed_bytes: int) -> None:
         self.clear()

@@ -35,7 +35,9 @@ class InstalledQemu:
         libraries = root / "usr/lib/x86_64-linux-gnu"
         loader = f"{libraries}/ld-linux-x86-64.so.2 --library-path {libraries}"
         firmware = f"-L {root}/usr/share/qemu -L {root}/usr/share/seabios"
-        self.install_script(f'QEMU_MODULE_DIR={libraries}/qemu exec {loader} {root}{OWN} {firmware} "$@"')
+        own_modules = f"mount --bind {libraries}/qemu /usr/lib/x86_64-linux-gnu/qemu"  # It would abort on Debian 12's.
+        start = f'{own_modules} && QEMU_MODULE_DIR={libraries}/qemu exec {loader} {root}{OWN} {firmware} "$@"'
+        self.install_script(f"exec unshare --mount --propagation=slave sh -c '{start}' qemu \"$@\"")
 
     def define_for(self, vm):
         xml = re.sub("<emulator>.*</emulator>", f"<emulator>{self.path}</emulator>", virsh("dumpxml", "--inactive", vm))
