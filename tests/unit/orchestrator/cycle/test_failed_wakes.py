@@ -36,7 +36,7 @@ def test_a_park_without_a_thread_changes_nothing(world, monkeypatch):
 
 
 def test_a_wake_that_raises_is_failed_and_is_tried_again(world, monkeypatch):
-    def out_of_memory(_cycle):
+    def out_of_memory(*_):
         raise MemoryError("no memory")
 
     world.park("swap")

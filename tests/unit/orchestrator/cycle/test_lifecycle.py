@@ -107,7 +107,7 @@ def test_a_vm_goes_first_only_while_a_client_waits_for_it(world, client, weight)
 def test_what_gives_no_event_is_found_on_the_rounds(world, monkeypatch, cause):
     world.park("swap")
     cycle, asleep = world.lifecycle.cycle, threading.Event()
-    monkeypatch.setattr(parked_monitor, "_until_next_look", lambda _: asleep.set())
+    monkeypatch.setattr(parked_monitor, "_until_next_look", lambda _: asleep.set() or threading.TIMEOUT_MAX)
     cycle.triggers.attention.set()
     assert asleep.wait(PATIENCE_SECONDS)
     time.sleep(0.05)
@@ -148,7 +148,7 @@ def test_a_round_keeps_the_sink_and_the_rehearsal_until_it_ends(world, monkeypat
 
 
 def test_every_strategy_that_can_be_named_exists():
-    assert tuple(strategies.STRATEGIES) == STRATEGIES
+    assert tuple(strategies.STRATEGIES) == (*STRATEGIES, strategies.UPGRADE_NAME)
 
 
 @pytest.mark.parametrize(("strategy", "makes_room"), [("swap", True), ("disk", True), ("ram", False)])
