@@ -110,6 +110,9 @@ def stand_down(file: Path, place: Path) -> None:
 
 
 def take_back(ram: Path) -> None:
-    """After a daemon that was killed while it lent the file."""
+    """After a daemon was killed, or the power was cut, while the file was lent."""
     for place in places.ram_folder().glob(f"*/{_NAME}"):
         stand_down(ram, place)
+        with contextlib.suppress(FileNotFoundError):
+            if ram.samefile(place):
+                place.unlink()

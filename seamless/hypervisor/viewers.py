@@ -1,24 +1,24 @@
 """Count the connections to a VM's VNC and SPICE servers. libvirt reports only those that come and go."""
 
+import contextlib
+import socket
 from xml.etree import ElementTree
 
-from seamless.linux import procfs
-from seamless.linux.socket_rows import socket_rows
-
-_ESTABLISHED, _UNIX_CONNECTED = 1, "03"
+from seamless.linux import libc, procfs
 
 
 def count_viewers(xml: str, pid: int) -> int:
     """SPICE has a connection for each channel, as it has an event for each."""
-    if not (servers := ElementTree.fromstring(xml).findall("devices/graphics")):
-        return 0
-    ports = {each.get(name) for each in servers for name in ("port", "tlsPort", "websocket")}
-    paths = {listen.get("socket") for each in servers for listen in each.iterfind("listen")}
-    inodes = {
-        row.inode for row in socket_rows(pid, "tcp") if row.state == _ESTABLISHED and str(row.local.port) in ports
-    }
-    for line in procfs.text(f"/proc/{pid}/net/unix").splitlines()[1:]:
-        words = line.split(None, 7)
-        if len(words) == 8 and words[5] == _UNIX_CONNECTED and words[7] in paths:
-            inodes.add(int(words[6]))
-    return len(inodes.intersection(map(procfs.socket_inode, procfs.descriptors(pid).values())) - {0})
+    servers = ElementTree.fromstring(xml).findall("devices/graphics")
+    places = {each.get(name) for each in servers for name in ("port", "tlsPort", "websocket")}
+    places |= {listen.get("socket") for each in servers for listen in each.iterfind("listen")}
+    descriptors = (number for number, link in procfs.descriptors(pid).items() if procfs.socket_inode(link))
+    return sum(_served_at(pid, each) in places for each in descriptors) if servers else 0
+
+
+def _served_at(pid: int, descriptor: int) -> str:
+    """The port or path of a socket that has a peer."""
+    with contextlib.suppress(OSError), socket.socket(fileno=libc.borrow_descriptor(pid, descriptor)) as link:
+        link.getpeername()
+        return str(link.getsockname() if link.family == socket.AF_UNIX else link.getsockname()[1])
+    return ""

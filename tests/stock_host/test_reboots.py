@@ -132,7 +132,9 @@ def test_a_power_cut_leaves_a_saved_vm_whole(operator, point):
     if command != PARK:
         operator.park("disk")
         await_layout(operator)
-    assert cut_power(operator, point, command, SET_ASIDE) == ("resumed" if point else "kept")
+    # The journal may lose the beginning of a wake, in which the VM had not yet run.
+    wanted = {"": {"kept"}, "park.save.after": {"resumed"}, "disk.restored": {"kept", "resumed"}}[point]
+    assert cut_power(operator, point, command, SET_ASIDE) in wanted
     operator.run("seamless wake web1")
     assert operator.in_guest(BOOT) == boot
     operator.settle()
