@@ -1,12 +1,14 @@
 """A host that reboots, changes its kernel and loses its power, in order, with a parked VM on it."""
 
 import contextlib
+import gzip
 import re
 import socket
 
 import pytest
 
 from seamless.lab.clients import Login
+from seamless.linux.programs import run
 from tests.driving import eventually
 from tests.stock_host.image import GUEST_ADDRESS, INTERFACE
 from tests.stock_host.machine import SLOW_SECONDS
@@ -141,12 +143,12 @@ def test_a_power_cut_leaves_a_saved_vm_whole(operator, point):
 
 
 def test_a_new_kernel_finds_the_vm_in_memory_that_was_set_aside(operator, stock):
+    run("mkfs.ext4", "-q", "-b4096", "-m0", "-O^has_journal", empty := stock.folder / "ext4", "760M")  # It has no mkfs.
+    operator.run("gunzip > /dev/pmem0", gzip.compress(empty.read_bytes()))
     unit = "/etc/systemd/system/var-lib-libvirt-qemu-save.mount"
     text = f"[Unit]\nBefore=libvirtd.service\n[Mount]\nWhat=/dev/pmem0\nWhere={SAVED}\nOptions=dax\n"
     boot = operator.in_guest(BOOT)
-    operator.run(
-        f"mkfs.ext4 -qF -b 4096 -m0 /dev/pmem0; cat > {unit}", f"{text}[Install]\nWantedBy=local-fs.target\n".encode()
-    )
+    operator.run(f"cat > {unit}", f"{text}[Install]\nWantedBy=local-fs.target\n".encode())
     operator.run(f"systemctl enable --now {unit}")
     operator.park("ram")
     operator.run("python3", KEXEC.encode())
