@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.report import Report, Sample, Target, median_ms
-from seamless.orchestrator.store.ledger import DAY, KEPT_SECONDS, Ledger, Rates
-from seamless.orchestrator.vms.bookkeeper import KEPT_AWAKE_BY, WAKE_TIMES, WOKEN_BY
+from seamless.orchestrator.store.ledger import DAY, KEPT_SECONDS, WAKE_TIMES, Ledger, Rates
+from seamless.orchestrator.vms.bookkeeper import KEPT_AWAKE_BY, WOKEN_BY
 from tests.unit.fake_fleet import fleet_world
 
 _FEW, _MANY = 50, 500

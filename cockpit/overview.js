@@ -15,7 +15,7 @@ function figures(statuses, report) {
         [`${parked} of ${statuses.length}`, "parked or squeezed"],
         report && [size(report.saved_bytes), "given back on average"],
         report?.would_save_bytes && [size(report.would_save_bytes), "more if the observed VMs were parked"],
-        report?.most_awake_bytes && [report.more_vms, "more of these VMs would fit"],
+        report?.more_vms && [report.more_vms, "more of these VMs would fit"],
     ];
     return all.filter(Boolean).map(([value, label]) => html("p", { class: "card" }, html("b", {}, value), ` ${label}`));
 }

@@ -86,7 +86,7 @@ def _show(found: Report, with_hosts: bool) -> None:
         peak = (
             f"At most {found.most_awake} were awake together, and the VMs needed at most {size(found.most_awake_bytes)}"
         )
-        say(f"{peak}. About {found.more_vms} more like them would fit.")
+        say(f"{peak}." + (f" About {found.more_vms} more like them would fit." if found.more_vms else ""))
     _show_bars(found)
     say("")
     headers = ("VM", "STATE", "PARKED", "SAVED", "COULD SAVE", "WAKES", "MEDIAN WAKE", "MOSTLY WOKEN BY")

@@ -82,6 +82,7 @@ def _figures(report: Report) -> Iterator[tuple[str, str]]:
         yield size(report.would_save_bytes), f"{more}would be given back if the observed VMs were parked"
     if report.most_awake_bytes:
         yield _count(report.most_awake, "VM"), f"awake together at most; the peak was {size(report.most_awake_bytes)}"
+    if report.more_vms:
         yield f"{report.more_vms:,}", "more of these VMs would fit beside that peak"
     yield _count(sum(vm.wakes for vm in report.vms), "wake"), f"in {duration(report.until - report.since)}"
 

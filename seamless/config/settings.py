@@ -100,9 +100,9 @@ class VmSettings(kind.Table):
     owners: Many[kind.Owner] = ()
     "Users, and groups after an `@`, who may see and control the VM"
     locked: Many[kind.TenantKey] = ()
-    "Keys that its owners may not override, such as `idle_after`. Overrides that they have made of these end"
+    "Keys that its owners may not override, such as `idle_after`. Their earlier changes of these are taken back"
     owner_overrides_last_seconds: OrOff[kind.Period] = None
-    "How long an owner's override, or `keep-awake --for`, may last"
+    "How long an owner's change of the policy, or their `keep-awake`, may last"
     strategy: kind.StrategyName = "swap"
     "`swap`, `ram` (pause only), [`disk`](disk.md) (no QEMU) or [`squeeze`](squeezing.md) (never pause)"
     copies: kind.Copies = "auto"

@@ -113,6 +113,7 @@ class Daemon:
         self.workers.start("doubts", self._log_doubts)
         self.workers.every("look at parked VMs", 3, lambda: list(map(parked_monitor.look_at, self._cycles())))
         self.workers.every("look at the hypervisor", 30, self.registry.look_again)
+        self.workers.start("news for the history", self._bookkeeper.follow, self.workers.stopping)
         self.workers.every("history", LOOK_SECONDS, self._keep_books)
         self.workers.every("expiry of overrides", 10, self._expire_overrides)
         self.workers.every("sweep", 30, self.recovery.sweep)
@@ -177,7 +178,7 @@ class Daemon:
     def _on_parked(self, name: str, phases: dict[str, float], freed_bytes: int) -> None:
         self.metrics.observe_park(name, phases, freed_bytes)
         if entry := self.registry.holder(name):
-            self._bookkeeper.note(entry)
+            self._bookkeeper.notice(entry)
 
     def _on_woke(self, name: str, report: WakeReport, wake: Wake, needed_bytes: int) -> None:
         self.metrics.observe_wake(name, report)
@@ -185,7 +186,7 @@ class Daemon:
         if self.fleet and needed_bytes:
             self.fleet.hot_spots.note_wake(name, needed_bytes)
         if entry := self.registry.holder(name):
-            self._bookkeeper.note_wake(entry, report)
+            self._bookkeeper.notice(entry, report)
 
 
 def _is_at_rest(cycle: Cycle) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Optional
 
 API_VERSION = 1
+_AS_SAVED = -1
 DEFAULT_SOCKET = "/run/seamless/api.sock"
 STRATEGIES = ("swap", "ram", "disk", "squeeze")
 TENANT_POLICY_KEYS = (
@@ -18,6 +19,12 @@ TENANT_POLICY_KEYS = (
     "wake_for",
     "max_clock_lag",
 )
+
+
+def _settle_freed_bytes(vm: VmStatus | FleetVm) -> None:
+    """The first release sends only `saved_bytes`."""
+    if vm.freed_bytes == _AS_SAVED:
+        object.__setattr__(vm, "freed_bytes", vm.saved_bytes)
 
 
 @dataclass(frozen=True)
@@ -60,9 +67,12 @@ class VmStatus:
     guest: str = ""  # what ran in it at its last park: "agent", "qemu-guest-agent" or "none"
     caveats: tuple[str, ...] = ()  # what a park cannot do for such a guest, and what covers that
     outdated: bool = False  # Its QEMU's program has been replaced since it started.
-    freed_bytes: int = 0  # the saving: `saved_bytes`, less what was in swap before any park
+    freed_bytes: int = _AS_SAVED  # the saving: `saved_bytes`, less what was in swap before any park
     observed: bool = False  # It has `observe_only`.
     obstacle: str = ""  # why it could not be parked when that was last checked
+
+    def __post_init__(self) -> None:
+        _settle_freed_bytes(self)
 
     @property
     def is_squeezed(self) -> bool:
@@ -156,7 +166,7 @@ class VmReport:
 
     name: str
     host: str
-    state: str  # now: as in `VmStatus`, or "squeezed"
+    state: str  # now: as in `VmStatus`, or "squeezed"; "gone" for the sum of those that the host no longer has
     memory_bytes: int = 0
     observed: bool = False
     parked_seconds: float = 0.0
@@ -185,7 +195,7 @@ class Report:
     would_save_bytes: int = 0  # on average, on top of that
     most_awake: int = 0  # the most VMs that were awake together; this and the next two only for the operator
     most_awake_bytes: int = 0  # the most memory that the VMs needed together
-    more_vms: int = 0  # like these, that would fit beside that
+    more_vms: int = 0  # like these, that would fit beside that; 0 with less than a day on record
     problems: tuple[str, ...] = ()  # hosts of the fleet that did not answer
 
 
@@ -208,7 +218,10 @@ class FleetVm:
     resident_bytes: int = 0
     saved_bytes: int = 0
     owners: tuple[str, ...] = ()
-    freed_bytes: int = 0
+    freed_bytes: int = _AS_SAVED
+
+    def __post_init__(self) -> None:
+        _settle_freed_bytes(self)
 
 
 @dataclass(frozen=True)

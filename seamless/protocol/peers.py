@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Optional
 
 MIGRATION_SECONDS = 600  # after which one is called off
@@ -24,6 +24,26 @@ OPERATOR = Requester(operator=True)
 
 
 @dataclass(frozen=True)
+class OwnersChange:
+    at: float  # Unix time
+    displaced: Optional[str] = None  # the operator's override, which comes back when this ends
+
+
+@dataclass(frozen=True)
+class Hold:
+    until: float  # Unix time
+    reason: str
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What holds for a VM only for a time. The journal stores this too."""
+
+    changes: dict[str, OwnersChange] = field(default_factory=dict)  # by key
+    holds: dict[str, Hold] = field(default_factory=dict)  # that keep it awake: the "operator"'s and the "owners"'
+
+
+@dataclass(frozen=True)
 class Arrival:
     """A VM that a host wants to send."""
 
@@ -32,6 +52,7 @@ class Arrival:
     memory_bytes: int
     overrides: dict[str, str]
     effective: dict[str, str]  # its settings on the source
+    terms: Terms = field(default_factory=Terms)
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,12 @@ class FakeService:
         self.status(name)
         self.held.append((name, seconds))
 
+    def refuse_locked(self, *_):
+        """It has no locks."""
+
+    def allow_hold(self, *_):
+        """It sets no limit."""
+
     @contextmanager
     def keep_awake(self, name, reason):
         self.status(name)

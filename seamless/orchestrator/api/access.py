@@ -5,8 +5,8 @@ import os
 import pwd
 import socket
 import struct
-from collections.abc import Callable, Generator, Mapping
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from seamless.orchestrator.api.operations import Operations
@@ -96,7 +96,10 @@ class CallerView:
         return self._redact(self._service.status(self._own(name)))
 
     def park(self, name: str, strategy: str | None, dry_run: bool, progress: Callable[[Progress], None]) -> VmStatus:
-        return self._redact(self._service.park(self._own(name), strategy, dry_run, progress))
+        self._own(name)
+        if strategy and not self._operator:
+            self._service.refuse_locked(name, "strategy", self._author)
+        return self._redact(self._service.park(name, strategy, dry_run, progress))
 
     def wake(self, name: str) -> VmStatus:
         return self._redact(self._service.wake(self._own(name)))
@@ -125,8 +128,11 @@ class CallerView:
     def examine(self, name: str) -> list[Finding]:
         return self._service.examine(self._own(name))
 
-    def keep_awake(self, name: str, reason: str) -> AbstractContextManager[None]:
-        return self._service.keep_awake(self._own(name), reason)
+    @contextmanager
+    def keep_awake(self, name: str, reason: str) -> Iterator[float | None]:
+        """Gives the most seconds that the caller may keep it so."""
+        with self._service.keep_awake(self._own(name), reason):
+            yield None if self._operator else self._service.allow_hold(name, reason, self._author)
 
     def policy(self, name: str, changes: Mapping[str, str | None]) -> Policy:
         self._own(name)

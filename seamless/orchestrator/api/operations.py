@@ -104,6 +104,12 @@ class Operations:
     def report(self, names: Iterable[str], seconds: float, of_host: bool) -> Report:
         return self.savings.report([entry for name in names if (entry := self.registry.holder(name))], seconds, of_host)
 
+    def refuse_locked(self, name: str, key: str, author: Author) -> None:
+        self.policies.refuse_locked(self.registry.get(name).vm, [key], author)
+
+    def allow_hold(self, name: str, reason: str, author: Author) -> float | None:
+        return self.policies.allow_hold(self.registry.get(name).vm, reason, author)
+
     def keep_awake_for(self, name: str, seconds: float, reason: str, author: Author) -> None:
         lifecycle = self.registry.current(name).lifecycle
         self.policies.hold_awake(lifecycle.vm, seconds, reason, author)

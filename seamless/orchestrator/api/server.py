@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _FORWARDED_OPERATIONS = ("status", "park", "wake", "shutdown", "why", "policy", "report")
 _VMS_PER_LINE = 1000
 _REPORT_SECONDS = 7 * 86400
+_MOST_HOLD_SECONDS = 24 * 86400  # that poll(2) can wait
 
 
 @dataclass(frozen=True)
@@ -204,9 +205,9 @@ def _perform(request: Request, view: CallerView, fleet: FleetView, connection: C
         case "keep_awake" if request.seconds is not None:
             view.keep_awake_for(vm, request.seconds, request.reason)
         case "keep_awake":
-            with view.keep_awake(vm, request.reason):
+            with view.keep_awake(vm, request.reason) as most_seconds:
                 connection.send("held", True)
-                connection.hung_up(wait_seconds=None)
+                connection.hung_up(most_seconds and min(most_seconds, _MOST_HOLD_SECONDS))
             raise ClientGone
         case "events":
             with closing(view.events(request.vm, request.follow)) as events:

@@ -47,11 +47,12 @@ class Lifecycle:
 
     def holds(self) -> list[str]:
         """What it is kept awake for."""
-        history = self._host.journal.history(self.vm.uuid)
-        if history.awake_until <= time.time():
-            return list(self.kept_awake)
-        until = time.strftime("%F %R", time.localtime(history.awake_until))
-        return [*self.kept_awake, f"{history.awake_reason}, until {until}"]
+        timed = self._host.journal.history(self.vm.uuid).terms.holds.values()
+        return self.kept_awake + [
+            f"{each.reason}, until {time.strftime('%F %R', time.localtime(each.until))}"
+            for each in timed
+            if each.until > time.time()
+        ]
 
     def check(self, settings: VmSettings) -> ParkRecord:
         if holds := self.holds():

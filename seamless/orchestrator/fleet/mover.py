@@ -48,7 +48,8 @@ class Mover:
     def _move(self, lifecycle: Lifecycle, reason: str, report: Callable[[str], None]) -> str:
         self._check(lifecycle)
         vm, policy = lifecycle.vm, self._policies.of(lifecycle.vm)
-        arrival = Arrival(self._host, vm.uuid, vm.machine.memory_bytes(), policy.overrides, policy.effective)
+        settings = policy.overrides, policy.effective, self._policies.terms(vm)
+        arrival = Arrival(self._host, vm.uuid, vm.machine.memory_bytes(), *settings)
         failures = []
         for host in self._candidates(arrival.memory_bytes):
             try:

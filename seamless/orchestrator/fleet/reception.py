@@ -47,13 +47,13 @@ class Reception:
             self._check_name(name, arrival)
             entry = self._registry.expect(arrival.uuid, name)
             vm, overrides = entry.vm, self._overrides(name, arrival)
-            earlier = self._policies.of(vm).overrides
+            earlier = self._policies.of(vm).overrides, self._policies.terms(vm)
             with (
                 self._admission.reserving(arrival.memory_bytes) as reservation,
                 entry.lifecycle.keep_awake(f"its migration from {arrival.source}"),
             ):
                 # Before the VM, so that it never runs here without its owners, even if this daemon dies meanwhile.
-                self._policies.replace(vm, overrides)
+                self._policies.replace(vm, overrides, arrival.terms)
                 try:
                     accept(landing)
                     deadline = time.monotonic() + _HOLD_SECONDS
@@ -66,7 +66,7 @@ class Reception:
                         reservation.size_bytes = max(0, arrival.memory_bytes - entry.awake_bytes())
                 finally:
                     if self._state(entry) in (ABSENT, "stopped"):
-                        self._policies.replace(vm, earlier)
+                        self._policies.replace(vm, *earlier)
                     else:
                         self._events.add(name, "arrived", f"it came from {arrival.source}", vm.uuid)
 

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 SLOT, HOUR, DAY = 600, 3600, 86400  # Slots are merged into hours after a day. Tallies are kept by the day.
 KEPT_SECONDS = 35 * DAY
 OTHERS = "other causes"
+WAKE_TIMES = "wake time"  # the one kind of tally whose labels are few in any case
 _MOST_LABELS, _MOST_CHARACTERS = 8, 100  # for one VM, day and kind
 _SUMS = ("parked", "squeezed", "awake", "saved", "would_park", "would_save", "wakes")
 _SCHEMA = f"""
@@ -112,8 +113,14 @@ class Ledger:
                 ids = dict(execute("SELECT uuid, id FROM vms"))
                 for (uuid, slot), sums in slots.items():
                     execute(f"INSERT INTO slots VALUES (?, ?{', ?' * len(_SUMS)}) {_ADDING}", (ids[uuid], slot, *sums))
-                for (uuid, day, kind, label), amount in sorted(tallies.items(), key=lambda each: -each[1]):
-                    _add_tally(execute, (ids[uuid], day, kind), label, amount)
+                adding = "UPDATE tallies SET amount = amount + ? WHERE (vm, day, kind, label) = (?, ?, ?, ?)"
+                new = [
+                    (amount, (ids[uuid], day, kind), label)
+                    for (uuid, day, kind, label), amount in tallies.items()
+                    if not execute(adding, (amount, ids[uuid], day, kind, label)).rowcount
+                ]
+                for amount, key, label in sorted(new):
+                    _add_tally(execute, key, label, amount)
                 for hour, peak in peaks.items():
                     higher = ", ".join(f"{each} = max({each}, excluded.{each})" for each in ("awake", "bytes", "vms"))
                     execute(
@@ -132,6 +139,10 @@ class Ledger:
             execute(
                 "DELETE FROM vms WHERE first_at < ? AND NOT EXISTS (SELECT 1 FROM slots WHERE vm = id)", (oldest - DAY,)
             )
+
+    def uuids(self) -> set[str]:
+        with self._transaction() as execute:
+            return {uuid for (uuid,) in execute("SELECT uuid FROM vms")}
 
     def first_at(self, uuid: str) -> float | None:
         with self._transaction() as execute:
@@ -164,9 +175,13 @@ class Ledger:
 
 
 def _add_tally(execute: Any, key: tuple[int, int, str], label: str, amount: float) -> None:
-    """Numbers are few in any case. Of other labels, a scanner could make any number."""
-    known = {each for (each,) in execute("SELECT label FROM tallies WHERE (vm, day, kind) = (?, ?, ?)", key)}
-    if label not in known and len(known) >= _MOST_LABELS and not label.isdecimal():
-        label = OTHERS
-    adding = "ON CONFLICT DO UPDATE SET amount = amount + excluded.amount"
-    execute(f"INSERT INTO tallies VALUES (?, ?, ?, ?, ?) {adding}", (*key, label, amount))
+    """A scanner could make any number of labels. The smallest makes room, so one that keeps coming stays."""
+    own, adding = "(vm, day, kind) = (?, ?, ?)", "ON CONFLICT DO UPDATE SET amount = amount + excluded.amount"
+    known = dict(execute(f"SELECT label, amount FROM tallies WHERE {own} AND label != ?", (*key, OTHERS)))
+    amounts = {label: amount}
+    if label not in known and len(known) >= _MOST_LABELS and key[2] != WAKE_TIMES:
+        smallest = min(known, key=known.__getitem__)
+        execute(f"DELETE FROM tallies WHERE {own} AND label = ?", (*key, smallest))
+        amounts[OTHERS] = known[smallest]
+    for row in amounts.items():
+        execute(f"INSERT INTO tallies VALUES (?, ?, ?, ?, ?) {adding}", (*key, *row))

@@ -10,6 +10,7 @@ from seamless.network.lore import Lessons
 from seamless.network.plan import Plan
 from seamless.protocol.api import GatewayStatus, WakeReport
 from seamless.protocol.inventory import Interface, Socket
+from seamless.protocol.peers import Terms
 from seamless.sink.container import Sink
 from seamless.swap_suspend.cap import Cap
 from seamless.swap_suspend.cpu_weight import CpuWeight
@@ -94,9 +95,7 @@ class History:
     clock_lag_seconds: float = 0.0
     parked_pid: int = 0  # of its QEMU, at the last park
     others_swapped_bytes: int = 0  # as in that park's record
-    owners_overrides: dict[str, float] = field(default_factory=dict)  # by key, when an owner made each
-    awake_until: float = 0.0  # Unix time
-    awake_reason: str = ""
+    terms: Terms = field(default_factory=Terms)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from seamless.config.doubts import unknown_owners
 from seamless.config.file import Config, describe
@@ -19,6 +19,7 @@ from seamless.orchestrator.store.events import Events
 from seamless.orchestrator.store.journal import Journal
 from seamless.protocol.api import Policy
 from seamless.protocol.errors import Refused
+from seamless.protocol.peers import Hold, OwnersChange, Terms
 
 log = logging.getLogger(__name__)
 
@@ -68,51 +69,74 @@ class Policies:
         warnings, sources = tuple(unknown_owners(settings.owners)), self._config().sources(vm.name)
         return Policy(vm.name, overrides, describe(settings), warnings, sources)
 
+    def terms(self, vm: Vm) -> Terms:
+        return self._journal.history(vm.uuid).terms
+
+    def refuse_locked(self, vm: Vm, keys: Iterable[str], author: Author) -> None:
+        if author.is_tenant and (locked := [key for key in keys if key in self.settings(vm).locked]):
+            raise Refused(f"the host's operator has locked {locked[0]} for {vm.name}; ask them to change it")
+
     def change(self, vm: Vm, changes: Mapping[str, str | None], author: Author = OPERATOR) -> Policy:
         """None removes an override."""
         self.check(vm.name, {key: value for key, value in changes.items() if value is not None})
-        settings = self.settings(vm)
-        if author.is_tenant and (locked := [key for key in changes if key in settings.locked]):
-            raise Refused(f"the host's operator has locked {locked[0]} for {vm.name}; ask them to change it")
-        if changes:
-            lasts = author.is_tenant and any(changes.values()) and settings.owner_overrides_last_seconds
-            deeds = ", ".join(
-                f"unset {key}" if value is None else f"set {key}={value}" for key, value in changes.items()
-            )
-            self._store(
-                vm, changes, author, f"{author.name} {deeds}" + (f", for {show_duration(lasts)}" if lasts else "")
-            )
+        self.refuse_locked(vm, changes, author)
+        with self._lock:
+            stored, made = self._journal.policy(vm.uuid), self.terms(vm).changes
+            if changes := {key: value for key, value in changes.items() if stored.get(key) != value or key in made}:
+                lasts = author.is_tenant and self.settings(vm).owner_overrides_last_seconds
+                deeds = (f"unset {key}" if value is None else f"set {key}={value}" for key, value in changes.items())
+                message = f"{author.name} {', '.join(deeds)}" + (f", for {show_duration(lasts)}" if lasts else "")
+                self._store(vm, changes, author, message)
         return self.of(vm)
 
     def _store(self, vm: Vm, changes: Mapping[str, str | None], author: Author, message: str) -> None:
-        with self._lock:
-            merged = {**self._journal.policy(vm.uuid), **changes}
-            self._journal.store_policy(vm.uuid, vm.name, {k: v for k, v in merged.items() if v is not None})
-            made = {k: at for k, at in self._journal.history(vm.uuid).owners_overrides.items() if k not in changes}
-            made |= {key: time.time() for key, value in changes.items() if author.is_tenant and value is not None}
-            self._journal.change_history(vm.uuid, vm.name, owners_overrides=made)
+        stored, terms = self._journal.policy(vm.uuid), self.terms(vm)
+        made = {key: each for key, each in terms.changes.items() if key not in changes}
+        for key, value in changes.items() if author.is_tenant else ():
+            if value != (displaced := terms.changes[key].displaced if key in terms.changes else stored.get(key)):
+                made[key] = OwnersChange(time.time(), displaced)
+        merged = {key: value for key, value in {**stored, **changes}.items() if value is not None}
+        self._journal.store_policy(vm.uuid, vm.name, merged)
+        self._journal.change_history(vm.uuid, vm.name, terms=replace(terms, changes=made))
         self._events.add(vm.name, "policy_changed", message[:1000], vm.uuid)
 
     def expire(self, vm: Vm) -> None:
-        """End the overrides of its owners that have run out, or whose keys have been locked since."""
+        """Take back the changes of its owners that have run out, or whose keys have been locked since."""
         with self._lock:
-            for key, at in self._journal.history(vm.uuid).owners_overrides.items():
+            for key, change in self.terms(vm).changes.items():
                 settings = self.settings(vm)
-                if key in settings.locked or time.time() > at + (settings.owner_overrides_last_seconds or math.inf):
-                    cause = "the key is locked" if key in settings.locked else "its time is up"
-                    self._store(vm, {key: None}, OPERATOR, f"an owner's override of {key} has ended, as {cause}")
+                is_over = time.time() > change.at + (settings.owner_overrides_last_seconds or math.inf)
+                if is_over or key in settings.locked:
+                    cause = "its time is up" if is_over else "the key is locked"
+                    self._store(
+                        vm, {key: change.displaced}, OPERATOR, f"an owner's change of {key} has ended, as {cause}"
+                    )
+
+    def allow_hold(self, vm: Vm, reason: str, author: Author) -> float | None:
+        """For one that lasts as long as its client. Returns its limit in seconds."""
+        if not author.is_tenant:
+            return None
+        self._events.add(vm.name, "kept_awake", f"{author.name} keeps it awake for {reason}", vm.uuid)
+        return self.settings(vm).owner_overrides_last_seconds
 
     def hold_awake(self, vm: Vm, seconds: float, reason: str, author: Author) -> None:
-        settings = self.settings(vm)
-        if author.is_tenant and seconds > (most_seconds := settings.owner_overrides_last_seconds or math.inf):
+        """The operator's end of a hold also ends the owners'."""
+        most_seconds = self.settings(vm).owner_overrides_last_seconds or math.inf
+        if author.is_tenant and seconds > most_seconds:
             raise Refused(
                 f"the host's operator lets you keep {vm.name} awake for {show_duration(most_seconds)} at a time"
             )
-        self._journal.change_history(vm.uuid, vm.name, awake_until=time.time() + seconds, awake_reason=reason)
-        deed = f"keeps it awake for {show_duration(seconds)}" if seconds else "no longer keeps it awake"
-        self._events.add(vm.name, "kept_awake", f"{author.name} {deed}", vm.uuid)
+        with self._lock:
+            terms, whose = self.terms(vm), "owners" if author.is_tenant else "operator"
+            holds = {key: each for key, each in terms.holds.items() if key != whose and (seconds or author.is_tenant)}
+            holds |= {whose: Hold(time.time() + seconds, reason)} if seconds else {}
+            if holds != terms.holds:
+                self._journal.change_history(vm.uuid, vm.name, terms=replace(terms, holds=holds))
+                deed = f"keeps it awake for {show_duration(seconds)}" if seconds else "no longer keeps it awake"
+                self._events.add(vm.name, "kept_awake", f"{author.name} {deed}", vm.uuid)
 
-    def replace(self, vm: Vm, overrides: Mapping[str, str]) -> None:
+    def replace(self, vm: Vm, overrides: Mapping[str, str], terms: Terms | None = None) -> None:
         """For a VM that is about to come from another host, or has left for one."""
         with self._lock:
             self._journal.store_policy(vm.uuid, vm.name, overrides)
+            self._journal.change_history(vm.uuid, vm.name, terms=terms or Terms())

@@ -7,6 +7,7 @@ import pytest
 
 from seamless.client import Refused
 from seamless.orchestrator.vms import policies
+from tests.unit.fake_fleet import eventually
 from tests.unit.fake_service import TENANT, TENANT_NAME, call_as
 
 
@@ -31,17 +32,19 @@ def test_each_change_names_who_made_it(host, web):
 
 def test_a_locked_key_is_refused_and_its_override_ends(host, web):
     host.client.policy("web", {"idle_after": "off"})
-    host.daemon.operations.policy("web", {"locked": "idle_after, max_park"})
+    host.daemon.operations.policy("web", {"locked": "idle_after, max_park, strategy"})
+    with pytest.raises(Refused, match="has locked strategy"):
+        host.client.park("web", strategy="ram")
     with pytest.raises(Refused, match="has locked max_park"):
         host.client.policy("web", {"max_park": None})
     expire(host)
     assert host.stored_policy("web").keys() == {"owners", "max_park", "locked"}
-    assert host.events("policy_changed")[-1] == "an owner's override of idle_after has ended, as the key is locked"
+    assert host.events("policy_changed")[-1] == "an owner's change of idle_after has ended, as the key is locked"
 
 
 def test_an_owners_override_runs_out_even_across_a_restart_and_the_operators_does_not(host, web, monkeypatch):
     host.daemon.operations.policy("web", {"owner_overrides_last": "8h"})
-    host.client.policy("web", {"idle_after": "off"})
+    host.client.policy("web", {"idle_after": "off", "max_park": None})
     host.stop()
     host.start()
     expire(host)
@@ -64,3 +67,15 @@ def test_a_vm_is_kept_awake_for_a_while_within_the_operators_bound(host, web):
         host.client.park("web")
     host.client.keep_awake_for("web", 0)
     assert (host.client.park("web").state, len(host.events("kept_awake"))) == ("parked", 2)
+
+
+def test_an_owner_cannot_end_the_operators_hold_or_hold_on_past_the_bound(host, web):
+    operations = host.daemon.operations
+    operations.policy("web", {"owner_overrides_last": "1s"})
+    operations.keep_awake_for("web", 3600, "maintenance", policies.OPERATOR)
+    host.client.keep_awake_for("web", 0)
+    with host.client.keep_awake("web", "a job"):
+        eventually(lambda: len(host.daemon.registry.get("web").lifecycle.holds()) == 1)
+    with pytest.raises(Refused, match="kept awake for maintenance"):
+        host.client.park("web")
+    assert host.events("kept_awake")[1:] == [f"{TENANT_NAME} keeps it awake for a job"]

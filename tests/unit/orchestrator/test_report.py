@@ -9,12 +9,13 @@ import time
 import pytest
 
 from seamless.cli.main import main
-from seamless.client import BadMessage, SeamlessError, Tally, VmReport
+from seamless.client import BadMessage, SeamlessError, Tally, VmReport, VmStatus
 from seamless.config.settings import VmSettings
 from seamless.orchestrator.idle.gist import WAITING, gist
 from seamless.orchestrator.idle.visits import Monitor
 from seamless.orchestrator.store.ledger import DAY, HOUR, KEPT_SECONDS, OTHERS, Ledger, Rates
 from seamless.orchestrator.vms.advice import advise
+from seamless.protocol.codec import from_plain
 from tests.unit.fake_fleet import GIB
 from tests.unit.fake_service import TENANT, TENANT_NAME, call_as
 
@@ -51,9 +52,11 @@ def test_a_scanner_cannot_fill_the_history(tmp_path):
     ledger = Ledger(tmp_path / "history.db")
     for number in range(100):
         ledger.tally("a", 0, "woken by", f"peer {number} {'x' * 500}", 1)
+        if number >= 50:
+            ledger.tally("a", 0, "woken by", "a timer", 2)
         ledger.flush()
     labels = ledger.tallies("a", 0)["woken by"]
-    assert (len(labels), labels[OTHERS], max(map(len, labels))) == (9, 92, 100)
+    assert (len(labels), labels[OTHERS], labels["a timer"], max(map(len, labels))) == (9, 93, 100, 100)
 
 
 def test_a_damaged_history_costs_only_the_report(host):
@@ -91,10 +94,12 @@ def test_it_sums_what_was_recorded_ranks_the_vms_and_outlasts_the_daemon(host):
 def test_it_says_how_many_more_would_fit_from_the_most_that_were_awake(host):
     for name in ("a", "b"):
         host.define(name)
-    host.client.report()
+    assert host.client.report().more_vms == 0  # A moment says nothing.
+    ledger_of(host).add_time("gone", time.time() - DAY, time.time(), Rates(parked=True, saved_bytes=GIB))
     host.client.park("a", strategy="disk")
     report = host.client.report()
     assert (report.most_awake, report.most_awake_bytes, report.more_vms) == (2, 2 * GIB, 6)
+    assert (report.vms[0].state, report.saved_bytes) == ("gone", pytest.approx(GIB, rel=0.01))
 
 
 def test_no_time_is_lost_between_a_wake_and_the_next_park(host):
@@ -105,6 +110,17 @@ def test_no_time_is_lost_between_a_wake_and_the_next_park(host):
     report = host.client.report()
     assert report.vms[0].awake_seconds >= 0.2
     assert report.vms[0].awake_seconds + report.vms[0].parked_seconds <= report.until - report.since + 0.01
+
+
+def test_a_history_that_hangs_holds_up_no_park_or_wake(host):
+    host.define("web")
+    with ledger_of(host)._lock:
+        for _ in range(2):
+            assert (host.client.park("web").state, host.client.wake("web").state) == ("parked", "running")
+
+
+def test_the_first_releases_saving_is_shown_too():
+    assert from_plain(VmStatus, {"name": "web", "state": "parked", "saved_bytes": 5}).freed_bytes == 5
 
 
 def test_a_tenant_sees_only_their_own_and_nothing_of_the_host(host, monkeypatch):

@@ -14,6 +14,7 @@ from seamless.orchestrator.fleet.directory import Directory, HostRecord
 from seamless.orchestrator.fleet.membership import Membership
 from seamless.orchestrator.fleet.publisher import Publisher
 from seamless.protocol.api import FleetHost, FleetVm
+from seamless.protocol.codec import to_plain
 from seamless.protocol.peers import OPERATOR, Arrival
 from tests.unit.fake_fleet import GIB, MemoryStore, eventually, fleet_world
 from tests.unit.fake_service import MIB, TENANT, TENANT_GROUP, TENANT_NAME, call_as
@@ -88,7 +89,7 @@ def test_only_an_operator_may_name_another_caller(hosts, monkeypatch):
     with pytest.raises(Refused, match="on behalf of"):
         a.daemon.fleet.peer(FleetHost("b", "b"), OPERATOR, 5).park("web")
     with pytest.raises(Refused, match="may send a VM here"):
-        b.client._call("receive", vm="new", arrival=vars(Arrival("a", "u", 1, {}, {})))
+        b.client._call("receive", vm="new", arrival=to_plain(Arrival("a", "u", 1, {}, {})))
 
 
 def test_a_name_means_the_local_vm_then_the_one_that_runs(world, hosts):

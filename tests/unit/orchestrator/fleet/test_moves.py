@@ -7,6 +7,7 @@ import pytest
 from seamless.cli.main import main
 from seamless.client import Move, Refused, SeamlessError
 from seamless.orchestrator.fleet import reception
+from seamless.orchestrator.vms.policies import Author
 from seamless.protocol.api import FleetHost
 from seamless.protocol.peers import OPERATOR, Arrival
 from tests.unit.fake_fleet import GIB, eventually, fleet_world
@@ -36,11 +37,13 @@ def test_a_wake_on_a_full_host_ends_on_the_roomiest_with_the_policy(world):
     _b, c = world.host("b", 2 * GIB), world.host("c", 4 * GIB)
     world.host("closed", takes_vms=False)
     world.settle()
+    a.daemon.operations.policy("web", {"max_park": "1d"}, Author("alice", is_tenant=True))
     assert a.client.wake("web").state == "running"
     eventually(lambda: a.events("migrated") and c.events("arrived"))
+    assert list(c.daemon.host.journal.history("web").terms.changes) == ["max_park"]
     assert "512 MiB short of memory; it moved to c" in a.events("migrated")[0]
     world.settle()
-    assert a.client.policy("web").overrides == {"idle_after": "1h", "owners": "alice"}
+    assert a.client.policy("web").overrides == {"idle_after": "1h", "owners": "alice", "max_park": "1d"}
     assert (list(a.domains), a.stored_policy("web")) == (["other"], {})
 
 
