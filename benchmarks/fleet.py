@@ -1,4 +1,4 @@
-"""A simulated fleet on a real etcd: `python -m benchmarks.fleet`. docs/fleet.md gives the method and the figures."""
+"""A simulated fleet on a real etcd: `python -m benchmarks.fleet`. See docs/reference/performance.md."""
 
 import argparse
 import random

@@ -21,7 +21,8 @@ MAN_PAGES = {
 def man_page(file: str, source: str, summary: str) -> str:
     """Tables become lists, which fit a terminal."""
     name, _, section = file.rpartition(".")
-    text = re.sub(r"\[([^\]\n]+)\]\([^)\s]+\)", r"\1", Path(f"docs/{source}.md").read_text().partition("\n")[2])
+    text = Path(f"docs/reference/{source}.md").read_text().partition("\n")[2]
+    text = re.sub(r"\[([^\]\n]+)\]\([^)\s]+\)", r"\1", text)
     text = re.sub(r"(?m)(^\|.*\n)+", lambda table: as_list(table[0]), re.sub(r"(?m)^#(?=#+ )", "", text))
     page = f"# NAME\n\n{name} - {summary}\n\n# DESCRIPTION\n{text}"
     facts = (f"-Mtitle={name.upper()}", f"-Msection={section}", f"-Msource=SEaMLESS {VERSION}")

@@ -1,5 +1,5 @@
 # Example rules. They assume that each scrape target inside a VM has a `vm` label with the VM's name in libvirt, and
-# that no two hosts use the same name. docs/metrics.md shows the scrape configuration.
+# that no two hosts use the same name. docs/reference/metrics.md shows the scrape configuration.
 groups:
   - name: seamless
     rules:

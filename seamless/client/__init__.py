@@ -1,4 +1,4 @@
-"""The Python client of the SEaMLESS daemon. docs/api.md is its reference.
+"""The Python client of the SEaMLESS daemon. docs/reference/api.md is its reference.
 
 from seamless.client import Client
 

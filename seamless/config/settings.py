@@ -1,7 +1,7 @@
 """Every key of the configuration, with its kind, its default and its description.
 
 A key is its field's name without the unit, which the value carries instead.
-A test checks the tables of docs/configuration.md against these declarations.
+A test checks the tables of docs/reference/configuration.md against these declarations.
 """
 
 from dataclasses import dataclass
@@ -46,11 +46,11 @@ class DaemonSettings(kind.Table):
     max_concurrent_parks: kind.Count = 1
     "Further parks wait for their turn"
     memory_reserve_bytes: kind.Size = 512 * MIB
-    "What a wake should leave available on the host. If it would not, [idle VMs are parked first](fleet.md#hot-spots)"
+    "What a wake should leave available on the host. If it would not, [idle VMs are parked first](../operating.md#room)"
     sample_interval_seconds: kind.Interval = 5.0
     "How often a VM with `idle_after` is sampled"
     openflow_socket: OrOff[kind.AbsolutePath] = None
-    "The unix socket of the OpenFlow app, if it runs under [your own `ryu-manager`](ryu.md)"
+    "The unix socket of the OpenFlow app, if it runs under [your own `ryu-manager`](../fleet/ryu.md)"
     ssh_key: kind.AbsolutePath = Path("/etc/seamless/id_ed25519")
     "The private key with which the daemon logs in to sink servers and fleet peers"
     known_hosts: kind.AbsolutePath = Path("/etc/seamless/known_hosts")
@@ -100,7 +100,7 @@ class VmSettings(kind.Table):
     owners: Many[kind.Owner] = ()
     "Users, and groups after an `@`, who may see and control the VM"
     strategy: kind.StrategyName = "swap"
-    "`swap`, `ram` (pause only), [`disk`](disk.md) (no QEMU) or [`squeeze`](squeezing.md) (never pause)"
+    "`swap`, `ram` (pause only), [`disk`](../disk.md) (no QEMU) or [`squeeze`](../choosing.md#how-deep) (never pause)"
     copies: kind.Copies = "auto"
     "`on`, `off`, or `auto`: gateways are copied unless the VM has a non-root owner and its sink is on the host"
     sink_servers: Many[kind.SshAddress] = ()
@@ -130,7 +130,7 @@ class VmSettings(kind.Table):
     max_park_seconds: OrOff[kind.Period] = None
     "Wake after this long"
     disk_after_seconds: OrOff[kind.Period] = None
-    "Move a parked VM that has not run for this long [to disk](disk.md#deepening-a-park), which frees its swap"
+    "Move a parked VM that has not run for this long [to disk](../disk.md#deepening-a-park), which frees its swap"
     max_clock_lag_seconds: OrOff[kind.Period] = 900.0
     "How far parks may put back the [clock](without-the-agent.md#the-clock) of a guest with neither agent"
     awake_hours: kind.ManyHours = ()

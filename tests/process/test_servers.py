@@ -1,4 +1,4 @@
-"""Debian's servers, unchanged, with stock clients. What the tests see becomes the table in docs/compatibility.md."""
+"""Debian's servers, unchanged, with stock clients. They write the table in docs/reference/compatibility.md."""
 
 import os
 import re
@@ -13,7 +13,7 @@ import pytest
 from tests.driving import eventually, read_exactly, read_until
 from tests.servers import SERVERS, Ftp, park_with_and_without_a_connection
 
-TABLE = Path(__file__).parents[2] / "docs/compatibility.md"
+TABLE = Path(__file__).parents[2] / "docs/reference/compatibility.md"
 
 
 def start(vm, name):

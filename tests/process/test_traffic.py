@@ -25,7 +25,7 @@ def test_numbered_traffic_arrives_once_and_in_order(host, vm, cycles):
     vm.start_gateway("store.py", "epoll", "udp")
     vm.start_gateway("store.py", "threads", "udp", "port=7001", port=7001)
     vm.start_gateway("store.py", "epoll", "udp", "io_uring", "port=7002", port=7002)
-    vm.park()  # On a Linux bridge, a tap's very first diversion can drop a frame; see docs/guarantees.md.
+    vm.park()  # On a Linux bridge, a tap's very first diversion can drop a frame; see docs/reference/guarantees.md.
     vm.wake()
     to_copies = NumberedTraffic(vm, seed=1, mean_gap_seconds=0.04, ports=(7000, 7001))
     to_a_guard = NumberedTraffic(vm, seed=2, mean_gap_seconds=5, ports=(7002,))

@@ -1,4 +1,4 @@
-"""Prometheus metrics. docs/metrics.md lists them."""
+"""Prometheus metrics. docs/reference/metrics.md lists them."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping

@@ -1,4 +1,4 @@
-"""The daemon's API: a unix socket that takes one request on each connection. docs/api.md describes the format."""
+"""The daemon's API: a unix socket that takes one request on each connection. See docs/reference/api.md."""
 
 import logging
 import socket

@@ -92,7 +92,7 @@ def test_the_manual_lists_every_key_as_it_is_declared():
         descriptions = [statement.value.value for statement in body[1::2]]
         for (key, default), description in zip(describe(kind()).items(), descriptions, strict=True):
             declared.append(f"| `{key}` | {f'`{default}`' if default else 'empty'} | {description} |")
-    manual = (Path(__file__).parents[3] / "docs/configuration.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/configuration.md").read_text()
     tables = re.findall(r"^\| Key \| Default .*\n.*\n((?:\|.*\n)+)", manual, re.MULTILINE)
     assert sorted("".join(tables).splitlines()) == sorted(declared)
 

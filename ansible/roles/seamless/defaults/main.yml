@@ -1,5 +1,5 @@
 ---
-# docs/ansible.md describes these.
+# docs/fleet/ansible.md describes these.
 seamless_package: ""
 seamless_wheel: ""
 seamless_wheelhouse: ""

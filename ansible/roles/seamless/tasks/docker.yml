@@ -48,5 +48,5 @@
   ansible.builtin.fail:
     msg: >-
       Docker is installed here and does not run. Start it yourself, after making sure that it will not set the firewall's
-      FORWARD policy to DROP under bridged guests; docs/installing.md has a daemon.json for that.
+      FORWARD policy to DROP under bridged guests; docs/reference/installing.md has a daemon.json for that.
   when: seamless_docker_state.rc | default(0) != 0

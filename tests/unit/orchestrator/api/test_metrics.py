@@ -83,7 +83,7 @@ def test_a_taken_port_is_explained_and_the_old_server_stays(metrics):
 
 
 @pytest.mark.parametrize(
-    "file", ["monitoring/grafana-dashboard.json", "monitoring/prometheus-rules.yml", "docs/metrics.md"]
+    "file", ["monitoring/grafana-dashboard.json", "monitoring/prometheus-rules.yml", "docs/reference/metrics.md"]
 )
 def test_every_metric_that_a_file_names_exists(metrics, file):
     families = list(metrics.registry.collect())
