@@ -18,6 +18,7 @@ from seamless.protocol.api import (
     FleetVm,
     Policy,
     Progress,
+    Report,
     Unparked,
     Upgraded,
     VmStatus,
@@ -108,6 +109,10 @@ class Client:
         """Move a host's VMs to the fleet's other hosts, and have it take none until `undo`. Only the operator may."""
         return from_plain(Drained, self._call("drain", progress, host=host, undo=undo))
 
+    def report(self, vm: str | None = None, *, seconds: float = 7 * 86400, fleet: bool = False) -> Report:
+        """What the VMs that you may see have saved in the last `seconds`, on this host or on all of the fleet's."""
+        return from_plain(Report, self._call("report", vm=vm, seconds=seconds, fleet=fleet))
+
     def why(self, vm: str) -> Explanation:
         """Why the VM is in its present state."""
         return from_plain(Explanation, self._call("why", vm=vm))
@@ -132,12 +137,16 @@ class Client:
                     yield from_plain(Event, reply["event"])
 
     @contextmanager
-    def keep_awake(self, vm: str, reason: str = "a client asked for it") -> Iterator[None]:
+    def keep_awake(self, vm: str, reason: str = "a client of the API") -> Iterator[None]:
         """Wake the VM, and keep it from being parked until the block, this process or the daemon ends."""
         with closing(self._replies("keep_awake", vm=vm, reason=reason)) as replies:
             if not any("held" in reply for reply in replies):
                 raise BadMessage("the daemon did not confirm that it keeps the VM awake")
             yield
+
+    def keep_awake_for(self, vm: str, seconds: float, reason: str = "a client of the API") -> None:
+        """Wake the VM, and have the daemon keep it from being parked for this long. 0 ends such a hold."""
+        self._call("keep_awake", vm=vm, reason=reason, seconds=seconds)
 
     def _call(self, op: str, progress: Callable[[Progress], None] | None = None, **arguments: object) -> Any:
         with closing(self._replies(op, **arguments)) as replies:
