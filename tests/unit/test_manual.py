@@ -37,7 +37,7 @@ def links(page):
 def command_lines(page):
     for language, block in BLOCK.findall(page.read_text()):
         start = r"^\$ " if language == "console" else r"(?:^|\$\()"
-        for line in re.findall(rf'{start}seamless (.*?)(?:\)")?$', block, re.MULTILINE):
+        for line in re.findall(rf'{start}seamless (.*?)(?:\)".*)?$', block, re.MULTILINE):
             yield list(takewhile(lambda word: word not in ("|", ">", "&&"), shlex.split(line, comments=True)))
 
 
