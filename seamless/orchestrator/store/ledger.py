@@ -81,7 +81,7 @@ class Ledger:
             while start < end:
                 slot = int(start // SLOT * SLOT)
                 seconds, sums = min(end, slot + SLOT) - start, self._slots[uuid, slot]
-                for index, rate in enumerate(astuple(rates)):
+                for index, rate in enumerate(vars(rates).values()):
                     sums[index] += rate * seconds
                 start = slot + SLOT
 
