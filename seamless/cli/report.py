@@ -83,13 +83,11 @@ def _show(found: Report, with_hosts: bool) -> None:
     if found.would_save_bytes:
         say(f"The VMs that are only observed would have given back another {size(found.would_save_bytes)}.")
     if found.most_awake_bytes:
-        peak = (
-            f"At most {found.most_awake} were awake together, and the VMs needed at most {size(found.most_awake_bytes)}"
-        )
+        peak = f"At the peak, the VMs needed {size(found.most_awake_bytes)}, with {found.most_awake} awake together"
         say(f"{peak}." + (f" About {found.more_vms} more like them would fit." if found.more_vms else ""))
     _show_bars(found)
     say("")
-    headers = ("VM", "STATE", "PARKED", "SAVED", "COULD SAVE", "WAKES", "MEDIAN WAKE", "MOSTLY WOKEN BY")
+    headers = ("VM", "STATE", "PARKED", "MEAN SAVED", "COULD SAVE", "WAKES", "MEDIAN WAKE", "MOSTLY WOKEN BY")
     print_table(table(headers, (_row(vm, seconds, with_hosts) for vm in found.vms), numeric=headers[2:7]))
     for vm in (each for each in found.vms if each.advice):
         say("")

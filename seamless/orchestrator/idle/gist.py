@@ -10,7 +10,7 @@ _GISTS = (
     (r"^(?:no use seen|idle for \S+$|the watch for idleness|it is being parked).*", WAITING),
     (r"^automatic parking is off.*", OFF),
     (rf"^(?:last used (?:just now|{_DURATION} ago), by |idle for \S+, but it must keep running for )", ""),
-    (r"; (?:it parks after|the next try).*| \(its copy called .*", ""),
+    (r"; (?:it parks after|the next try).*| \(its copy .*", ""),
     (r"(CPU load|disk traffic) of \d\S*(?: \S+/s)?", r"\1"),
     (rf" in {_DURATION}$", " soon"),
     (rf" (?:for|by) {_DURATION}\b", ""),

@@ -1,6 +1,7 @@
 """Keep a watch on each VM that may park by itself. Each has a thread, so that none holds up another."""
 
 import logging
+import shlex
 import threading
 import time
 from collections.abc import Callable
@@ -43,7 +44,7 @@ class AutoParker:
         """Why this running VM is not parked now. It may ask the guest who is using it."""
         watch = self._watches.get(name)
         if not (watch and watch.wake) and self._host.settings(name).idle_after_seconds is None:
-            return PARKING_OFF
+            return PARKING_OFF.replace(" VM ", f" {shlex.quote(name)} ")
         return watch.explain() if watch else FIRST_REASON
 
     def outlook(self, name: str) -> tuple[str, int | None]:
