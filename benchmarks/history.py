@@ -1,8 +1,10 @@
 """`status` and `report` through the API of a real daemon, whose VMs are fakes, with a full history for each."""
 
+import sqlite3
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -17,19 +19,27 @@ _FEW, _MANY = 50, 500
 
 
 def _fill(path: Path, uuids: list[str]) -> None:
-    """As much as is ever kept, with labels of the greatest length."""
-    ledger, now = Ledger(path), time.time()
+    """Every day has all the causes that are kept, at their greatest length, and 25 kinds of wake time."""
+    ledger, now, (first, *others) = Ledger(path), time.time(), uuids
     for days in reversed(range(KEPT_SECONDS // DAY)):
         end = now - days * DAY
-        for uuid in uuids:
-            ledger.add_time(uuid, end - DAY, end, Rates(parked=True, saved_bytes=500_000_001))
-            for number in range(10):
-                ledger.tally(uuid, end, WOKEN_BY, f"{number:x<100}", 1)
-                ledger.tally(uuid, end, KEPT_AWAKE_BY, f"{number:x<100}", 1.5)
-            for step in range(15, 40):
-                ledger.tally(uuid, end, WAKE_TIMES, str(step), 1)
+        ledger.add_time(first, end - DAY, end, Rates(parked=True, saved_bytes=500_000_001))
+        for number in range(10):
+            ledger.tally(first, end, WOKEN_BY, f"{number:x<100}", 1)
+            ledger.tally(first, end, KEPT_AWAKE_BY, f"{number:x<100}", 1.5)
+        for step in range(15, 40):
+            ledger.tally(first, end, WAKE_TIMES, str(step), 1)
         ledger.flush()
-        ledger.trim(end)
+    ledger.trim(now)
+    with closing(sqlite3.connect(path)) as database, database:
+        rows = {table: database.execute(f"SELECT * FROM {table}").fetchall() for table in ("slots", "tallies")}
+        for uuid in others:
+            vm = database.execute(
+                "INSERT INTO vms (uuid, first_at) VALUES (?, ?)", (uuid, now - KEPT_SECONDS)
+            ).lastrowid
+            for table, alike in rows.items():
+                insert = f"INSERT INTO {table} VALUES (?{', ?' * (len(alike[0]) - 1)})"
+                database.executemany(insert, ((vm, *row[1:]) for row in alike))
 
 
 def _timed(call: Callable[[], object]) -> Sample:
@@ -48,6 +58,7 @@ def measure(rounds: int) -> Report:
             _fill(path := host.daemon.config.daemon.state_dir / "history.db", names)
             for name in names:
                 host.define(name, memory_bytes=1 << 20)
+            host.client.report()
             facts[f"MB of the history of {count} VMs"] = (
                 sum(each.stat().st_size for each in path.parent.glob("history*")) // 10**6
             )

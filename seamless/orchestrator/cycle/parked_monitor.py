@@ -146,6 +146,8 @@ def _is_due(record: ParkRecord) -> bool:
 
 def _until_next_look(cycle: Cycle) -> float:
     record, gate, on_failure = cycle.log.record, cycle.traffic.gate, functools.partial(cycle.log.event, "lease_failed")
+    if (leases := gate.leases()) != record.leases:  # So that the next daemon renews whatever this one does.
+        cycle.log.note(leases=leases)
     waits = [threading.TIMEOUT_MAX, gate.probe_peers(), gate.renew_leases(cycle.traffic.nics, on_failure)]
     if intake := cycle.triggers.intake:
         waits.append(intake.at - time.monotonic())

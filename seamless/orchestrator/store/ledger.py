@@ -22,8 +22,10 @@ _SUMS = ("parked", "squeezed", "awake", "saved", "would_park", "would_save", "wa
 _SCHEMA = f"""
 PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 1048576;
 CREATE TABLE IF NOT EXISTS vms (id INTEGER PRIMARY KEY, uuid TEXT UNIQUE, first_at);
-CREATE TABLE IF NOT EXISTS slots (vm, start, {", ".join(_SUMS)}, PRIMARY KEY (vm, start)) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS tallies (vm, day, kind, label, amount, PRIMARY KEY (vm, day, kind, label)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS slots (
+    vm INTEGER, start INTEGER, {", ".join(_SUMS)}, PRIMARY KEY (vm, start)) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS tallies (
+    vm INTEGER, day INTEGER, kind TEXT, label TEXT, amount, PRIMARY KEY (vm, day, kind, label)) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS peaks (start INTEGER PRIMARY KEY, awake, bytes, vms);
 """
 _TOTALS = ", ".join(f"sum({each})" for each in _SUMS)

@@ -16,7 +16,7 @@ from seamless.orchestrator.vms.registry import Entry
 from seamless.protocol.api import Period, Report, Tally, VmReport
 
 _WIDTHS, _MOST_PERIODS = (SLOT, HOUR, 3 * HOUR, 12 * HOUR, DAY), 72
-_MOST_TALLIES = 5
+_MOST_PERIODS_OF_ALL, _MOST_TALLIES = 10_000, 5
 _GONE = "(VMs that have gone)"
 _SUMMED = (
     *("parked_seconds", "squeezed_seconds", "awake_seconds", "saved_byte_seconds"),
@@ -24,8 +24,10 @@ _SUMMED = (
 )
 
 
-def _width(seconds: float) -> int:
-    return next((each for each in _WIDTHS if seconds <= each * _MOST_PERIODS), DAY)
+def _width(seconds: float, vms: int) -> int:
+    """Many VMs get fewer periods each."""
+    most = min(_MOST_PERIODS, _MOST_PERIODS_OF_ALL / max(1, vms))
+    return next((each for each in _WIDTHS if seconds <= each * most), DAY)
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Savings:
         present = {each.vm.uuid for each in entries}
         gone = self.ledger.uuids() - present if of_host else set()
         since = max(asked, min(filter(None, map(self.ledger.first_at, present | gone)), default=until))
-        width = max(step if until - since > DAY else SLOT, _width(until - since))
+        width = max(step if until - since > DAY else SLOT, _width(until - since, len(entries)))
 
         def periods(uuid: str) -> tuple[Period, ...]:
             rows = self.ledger.sums(uuid, asked, width)
@@ -131,8 +133,9 @@ def combined(since: float, until: float, vms: Iterable[VmReport], width: int = 0
 def of_fleet(reports: Sequence[Report], problems: Sequence[str]) -> Report:
     """Each host's peak is added up, since a VM wakes on its own host."""
     since, until = min(each.since for each in reports), max(each.until for each in reports)
+    most_vms = max(len(each.vms) for each in reports)
     return replace(
-        combined(since, until, (vm for each in reports for vm in each.vms), _width(until - since)),
+        combined(since, until, (vm for each in reports for vm in each.vms), _width(until - since, most_vms)),
         most_awake=sum(each.most_awake for each in reports),
         most_awake_bytes=sum(each.most_awake_bytes for each in reports),
         more_vms=sum(each.more_vms for each in reports),

@@ -59,6 +59,18 @@ def test_a_scanner_cannot_fill_the_history(tmp_path):
     assert (len(labels), labels[OTHERS], labels["a timer"], max(map(len, labels))) == (9, 93, 100, 100)
 
 
+def test_one_vms_history_is_found_without_reading_the_others(tmp_path):
+    ledger, steps = Ledger(tmp_path / "history.db"), []
+    for number in range(200):
+        ledger.add_time(str(number), 0, 10 * HOUR, Rates(awake=True))
+        for day in range(20):
+            ledger.tally(str(number), day * DAY, "woken by", "a timer", 1)
+    ledger.flush()
+    ledger._database.set_progress_handler(lambda: steps.append(1), 100)
+    assert (len(ledger.sums("7", 0, HOUR)), ledger.tallies("7", 0)["woken by"]) == (10, {"a timer": 20})
+    assert len(steps) < 60
+
+
 def test_a_damaged_history_costs_only_the_report(host):
     host.stop()
     for file in host.daemon.config.daemon.state_dir.glob("history.db*"):

@@ -43,8 +43,6 @@ class Pause(Step):
             self.log.update(parked_at=time.time(), quiet=self.traffic.gate.quiet_connections(confirmation.keepalives))
             self.traffic.gate.tend(self.traffic.nics, self.log.record.quiet)
             self.machine.mark(parked=True)
-        if (leases := self.traffic.gate.leases()) != self.log.record.leases:
-            self.log.note(leases=leases)
         self.machine.pause()
         self.guest.note_paused(True)
         self.proceed()
