@@ -318,6 +318,7 @@ def test_a_tenant_sees_and_controls_only_their_own_vm(make_vm, browser, log_in):
     other.park()
     log_in(OWNER)
     browser.shows(".name", lambda: [own.name])
+    eventually(lambda: "on average" in "".join(browser.texts(".card")))  # The report's chart moves the button.
     browser.click(".park")
     browser.shows(".badge", lambda: ["parked"])
     assert own.is_paused()
