@@ -38,7 +38,7 @@ def runs_on(name: str, ram: Path) -> bool:
     with contextlib.suppress(OSError, ValueError):
         pid, facts = int((places.RUNNING / f"{name}.pid").read_text()), ram.stat()
         return any(
-            os.path.samestat(facts, os.stat(f"/proc/{pid}/map_files/{each.start:x}-{each.end:x}"))
+            os.path.samestat(facts, os.stat(each.file_in(pid)))
             for each in areas_of(pid)
             if each.inode and not each.offset and each.end - each.start == facts.st_size
         )

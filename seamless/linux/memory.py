@@ -50,6 +50,10 @@ class Area:
     def from_kernel(self) -> bool:
         return self.name.startswith(("[vdso", "[vvar", "[vsyscall", "[uprobes"))
 
+    def file_in(self, pid: int) -> str:
+        """A path to its file, which serves even if that has no name."""
+        return f"/proc/{pid}/map_files/{self.start:x}-{self.end:x}"
+
 
 def parse_area(line: str) -> Area:
     span, permissions, offset, device, inode, *name = line.split(None, 5)

@@ -25,7 +25,7 @@ def page_out(pid: int, ram_bytes: int, proceed: Callable[[], None]) -> None:
     """The kernel takes only pages that one process maps, so those that QEMU has not touched are mapped here."""
     if not (area := ram_area(pid, ram_bytes)):
         return
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/map_files/{area.start:x}-{area.end:x}", "r+b") as file:
+    with contextlib.suppress(OSError), open(area.file_in(pid), "r+b") as file:
         for offset in range(0, ram_bytes, _STEP_BYTES):
             proceed()
             size_bytes = min(_STEP_BYTES, ram_bytes - offset)

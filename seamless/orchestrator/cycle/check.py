@@ -68,7 +68,7 @@ def _file_bytes(hardware: Hardware) -> int:
     """Of the file that its RAM is mapped from, if there is one."""
     with contextlib.suppress(OSError):
         if (area := ram_area(hardware.pid, hardware.memory_bytes)) and area.inode:
-            return os.stat(f"/proc/{hardware.pid}/map_files/{area.start:x}-{area.end:x}").st_blocks * 512
+            return os.stat(area.file_in(hardware.pid)).st_blocks * 512
     return 0
 
 

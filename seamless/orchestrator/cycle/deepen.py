@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from seamless.orchestrator.cycle.check import check_disk
 from seamless.orchestrator.cycle.cycle import Cycle
+from seamless.orchestrator.cycle.resume import divert_new_taps
 from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.cycle.steps.save import Save
 from seamless.orchestrator.cycle.triggers import TurnedRound
@@ -50,8 +51,7 @@ def _go_back(cycle: Cycle, before: ParkRecord) -> None:
     try:
         if cycle.triggers.first or cycle.machine.busy_with() or cycle.machine.state() != "paused":
             raise SeamlessError("its save was interrupted")
-        for nic in cycle.traffic.nics:
-            nic.follow(nic.nic)
+        divert_new_taps(cycle)
         cycle.step(Save).undo()
         cycle.log.note(state=State.PARKED, steps=before.steps)
     except (SeamlessError, OSError) as error:
