@@ -87,6 +87,9 @@ def status(
         chosen.sort(key=_ORDERS[sort.value])
     if as_json:
         print_json(chosen)
+    elif listed and not chosen and cannot_park and not (states or observed):
+        every = "Every VM" if vm is None else "Every VM that matches"
+        say(f"{every} can park, as far as is known. `seamless park VM --dry-run` checks one now.")
     elif listed and not chosen:
         say("No VM passes these filters.")
     else:

@@ -145,6 +145,15 @@ def test_status_shows_what_is_observed_and_what_cannot_park(run, crowd):
     assert run("status", "--state", "failed").out == "No VM passes these filters.\n"
 
 
+def test_status_says_when_nothing_keeps_a_vm_from_parking(run, crowd):
+    assert run("status", "[bc]", "--cannot-park").out.startswith("Every VM that matches can park, ")
+    assert run("status", "--cannot-park", "--state", "parked").out == "No VM passes these filters.\n"
+
+
+def test_status_says_when_every_vm_can_park(run):
+    assert run("status", "--cannot-park").out.startswith("Every VM can park, ")
+
+
 def test_events_since_a_time_and_of_a_kind(run, service):
     def messages(*options):
         return [json.loads(line)["message"] for line in run("events", "--json", *options).out.splitlines()]
