@@ -84,18 +84,18 @@ class Checkpointing:
     def catch_up(self, seconds: float) -> Update:
         deadline, updates, room_bytes = time.monotonic() + seconds, [], UPDATE_LIMIT_BYTES
         if self._group.reached("thawed") or self._group.sites or not self._group.reached("images"):
-            raise Refused("its draft was given up")
+            raise Refused("copying it was called off")
         with self._or_else_thaw(), priority.hurrying():
             self._freeze()
             clocks, tables = _clocks(), {each.pid: self._descriptors(each.pid) for each in self._likenesses}
             fits = all(each.still_fits(tables[each.pid]) for each in self._likenesses)
             if not fits or any(self._waits(pid, self._descriptors(pid)) for pid in self._pids if pid not in tables):
-                raise Refused("its mappings, threads or descriptors have changed since its draft")
+                raise Refused("its mappings, threads or descriptors changed while it was being copied")
             states = self._read_sockets()
             for each in self._likenesses:
                 pages, vitals = each.changed_pages(room_bytes, deadline), self._vitals(each)
                 if -vitals.brk // PAGE_BYTES != -each.brk // PAGE_BYTES:
-                    raise Refused("its heap does not end where its draft's does")
+                    raise Refused("its heap changed size while it was being copied")
                 updates.append(ProcessUpdate(vitals, tables[each.pid], tuple(pages), b"".join(pages.values())))
                 room_bytes -= len(updates[-1].pages)
             return Update(tuple(updates), states, *clocks)
@@ -119,7 +119,7 @@ class Checkpointing:
         """A process and its descriptor for each socket."""
         found = socket_table.holders(pids)
         if not all(found.get(inode) and set(found[inode]) <= set(self._pids) for inode in self._inodes):
-            raise SeamlessError("its sockets changed hands during the checkpoint")
+            raise SeamlessError("its sockets changed hands while it was being copied")
         return {inode: min(found[inode].items()) for inode in self._inodes}
 
     def _freeze(self) -> None:

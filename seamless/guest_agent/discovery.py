@@ -79,7 +79,7 @@ def _watchdog_seconds(pid: int) -> float:
 
 def _process_obstacle(pid: int, status: dict[str, str]) -> str:
     if pid in (1, os.getpid()):
-        return "PID 1 is never frozen" if pid == 1 else "it is the agent"
+        return "PID 1 is never copied" if pid == 1 else "it is the agent"
     if status["TracerPid"] != "0" or status["State"][0] in "tTZ":
         return "it is stopped or being debugged"
     with open(f"/proc/{pid}/exe", "rb") as program:
@@ -92,5 +92,5 @@ def _process_obstacle(pid: int, status: dict[str, str]) -> str:
         return "it uses asynchronous I/O"
     # A watchdog is fed at half its period, so the other half must outlast the longest freeze.
     if 0 < (seconds := _watchdog_seconds(pid)) <= 2 * ABANDONED_SECONDS:
-        return f"its systemd watchdog of {seconds:g} s could fire while it is frozen"
+        return f"its systemd watchdog of {seconds:g} s could fire while it is stopped for copying"
     return ""

@@ -37,7 +37,7 @@ class Original:
     def freeze(self) -> None:
         self._switch(b"1")
         if not wait_until(lambda: "frozen 1" in procfs.text(f"{self.cgroup}/cgroup.events"), 1, 0.002):
-            raise SeamlessError("it could not be frozen within 1 s")
+            raise SeamlessError("it could not be stopped for copying within 1 s")
 
     def thaw(self) -> None:
         with contextlib.suppress(FileNotFoundError):

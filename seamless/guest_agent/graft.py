@@ -34,12 +34,12 @@ def graft(token: str, delta: Delta) -> None:
     group, changes = groups.find(token), delta != Delta()
     if not group or group.reached("thawed"):
         if (changes and not groups.was_grafted(token)) or (group and group.reached("aborted")):
-            raise Refused("the guest no longer holds its originals frozen: it was rebooted, reverted or abandoned")
+            raise Refused("the guest no longer waits for its copies: it was rebooted or reverted, or gave up")
     elif not changes or group.reached("grafted"):
         thaw(group)
     elif not group.reached("handed-over"):
         _abort(group)
-        raise Refused("the guest was reverted to before the hand-over, so the connections were aborted")
+        raise Refused("the guest was reverted to before its copies took over, so the connections were aborted")
     else:
         try:
             group.keep_delta(delta)
@@ -77,7 +77,7 @@ def _apply(group: Group, delta: Delta) -> list[str]:
                 # It holds a mixture of two states, and could corrupt whatever it touched next.
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(original.pid, signal.SIGKILL)
-                losses.append(f"process {original.pid} could not be grafted and was ended: {error}")
+                losses.append(f"process {original.pid} could not take over from its copy, and was ended: {error}")
     connections = {connection.inode: connection for connection in group.connections if connection.pid in originals}
     for change in delta.sockets:
         if connection := connections.get(change.inode):

@@ -30,7 +30,7 @@ class Likeness:
         for _ in space.keep():
             _check_time(deadline)
             if room.is_running_out():
-                raise SeamlessError("its checkpoint was called off, as the guest ran short of memory")
+                raise SeamlessError("copying it was called off, as the guest ran short of memory")
         vitals = vitals or images.blank_vitals(self.tids, space, marks)
         self.brk = vitals.brk
         return ProcessImage(
@@ -71,14 +71,14 @@ class Likeness:
         for address, page in self.space.changed_pages():
             pages[address] = page
             if len(pages) * PAGE_BYTES > most_bytes:
-                raise Refused("it has written much since its draft")
+                raise Refused("too much of its memory changed while it was being copied")
         _check_time(deadline)
         return pages
 
 
 def _check_time(deadline: float) -> None:
     if time.monotonic() > deadline:
-        raise SeamlessError("its checkpoint did not finish in time; raise hold_deadline, or lower copy_max")
+        raise SeamlessError("copying it did not finish in time; raise hold_deadline, or lower copy_max")
 
 
 def _without_watches(descriptors: tuple[Descriptor, ...]) -> list[Descriptor]:

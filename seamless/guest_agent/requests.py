@@ -95,7 +95,7 @@ class Requests:
 
     def _catch_up(self, request: guest.CatchUp) -> Update:
         if not self._checkpoint or self._checkpoint.token != request.token:
-            raise Refused("the agent was restarted after the draft")
+            raise Refused("the agent was restarted while it was being copied")
         return self._checkpoint.catch_up(request.deadline_seconds)
 
     def _end_checkpoint(self) -> None:
@@ -177,5 +177,5 @@ def _read(request: guest.Read) -> guest.Chunk:
 def _hand_over(request: guest.HandOver) -> None:
     group = groups.find(request.token)
     if not group or group.reached("thawed"):
-        raise SeamlessError("its originals were thawed before the hand-over")
+        raise SeamlessError("the guest let it run on before its copy could take over")
     group.mark("handed-over")

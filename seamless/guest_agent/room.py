@@ -15,10 +15,10 @@ def shortage(size_bytes: int) -> str:
     """Why a process with this much memory of its own cannot have a checkpoint, or nothing."""
     run = os.statvfs("/run")
     if (free_bytes := run.f_bavail * run.f_frsize) < size_bytes + _RUN_MARGIN_BYTES:
-        return f"the guest's /run has only {free_bytes // _MIB} MiB free, too little for a checkpoint; make room there"
+        return f"the guest's /run has only {free_bytes // _MIB} MiB free, too little to copy it; make room there"
     # A graft has its delta both in the agent and in a file.
     if is_running_out(2 * size_bytes):
-        return "the guest has too little memory available for a checkpoint; give it more"
+        return "the guest has too little memory available to copy it; give the VM more"
     return ""
 
 

@@ -49,7 +49,7 @@ class _Server:
         if self._silent_seconds > ABANDONED_SECONDS and not self._daemon_is_parking:
             self._silent_seconds = 0
             if groups.frozen_groups():
-                log.error("the daemon has left the gateways frozen for %d s: thawing them", ABANDONED_SECONDS)
+                log.error("the host has left server processes stopped for %d s: letting them go on", ABANDONED_SECONDS)
             priority.relax()
             graft.finish()
             clocksource.return_to_tsc()

@@ -27,7 +27,7 @@ from seamless.protocol.tracer import Datagram
 
 _IMPATIENT_SECONDS = 1.0
 _MOST_WITHHELD = 32
-STALLED = "a stall so long that the guest may have given it up"
+STALLED = "the park stalled for so long that the guest may have given up on it"
 _DELAYED = "delayed"  # in the place of a token
 
 

@@ -48,7 +48,7 @@ def provide_sink_image(docker_host: str, image: str, archive: Path | None, say: 
     """From the archive, or else the package's, or else one that is built now."""
     with tempfile.TemporaryDirectory() as folder:
         if not (archive := archive or (_PACKAGED if _PACKAGED.exists() else None)):
-            say("Building the Docker image for sinks, which takes about a minute")
+            say("Building the Docker image for stand-in copies, which takes about a minute")
             try:
                 build_sink_archive(archive := Path(folder, "sink.tar"))
             except SeamlessError as error:
@@ -67,10 +67,10 @@ def import_sink_image(docker_host: str, archive: Path, image: str) -> None:
     except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
         raise Refused(f"cannot read {archive} as a tar file: {str(error).splitlines()[0]}") from None
     if not has_criu:
-        raise Refused(f"{archive} is not the sink's image: it has no CRIU")
+        raise Refused(f"{archive} is not the image for stand-in copies: it has no CRIU")
     try:
         with docker.APIClient(docker_host, version="auto", timeout=1800) as api:
             api.import_image_from_file(str(archive), repository, tag)
             api.inspect_image(image)
     except (docker.errors.DockerException, OSError) as error:
-        raise Refused(f"Docker at {docker_host} did not load the sink's image: {error}") from error
+        raise Refused(f"Docker at {docker_host} did not load the image for stand-in copies: {error}") from error

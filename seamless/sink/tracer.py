@@ -129,7 +129,7 @@ class Tracer:
 
     def _group(self, token: str) -> Group:
         if token not in self._groups:
-            raise SeamlessError("the tracer, which supervises the copies, was restarted, and that ended them")
+            raise SeamlessError("the supervisor of the copies was restarted, and that ended them")
         return self._groups[token]
 
     def _adopt(self, request: messages.Adopt) -> Done:

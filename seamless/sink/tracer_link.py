@@ -36,7 +36,7 @@ class TracerLink:
         self._path = path
         self._on_notice = on_notice
         self._on_connect = on_connect
-        self._caller = Caller(str(path), "the tracer", _REPLY_LIMIT_BYTES)
+        self._caller = Caller(str(path), "the supervisor of the copies", _REPLY_LIMIT_BYTES)
         self._connected = threading.Event()
         self._pid, self._spawned_pid, self._lets_clocks_run = 0, 0, False
 
@@ -45,7 +45,7 @@ class TracerLink:
         about = self._about()
         if about and about.protocol != TRACER_PROTOCOL and about.notices:
             raise Refused(
-                f"the running tracer has copies and speaks protocol {about.protocol}, not {TRACER_PROTOCOL}; wake "
+                f"the running supervisor of the copies speaks protocol {about.protocol}, not {TRACER_PROTOCOL}; wake "
                 f"the VMs under its release ({about.release}), or give their connections up with `kill {about.pid}`"
             )
 
@@ -53,13 +53,13 @@ class TracerLink:
         """Before a restore. The first release's tracer lets a copy's clock run, so it is given no more of them."""
         if self._lets_clocks_run and (about := self._about()) and not about.stops_clocks:
             if about.notices:
-                raise SeamlessError("VMs are still parked under the previous release's tracer; wake them first")
+                raise SeamlessError("VMs that the previous release parked still have copies; wake them first")
             self._connected.clear()
             self._caller.close()
             os.kill(about.pid, signal.SIGTERM)
 
     def _about(self) -> About | None:
-        caller = Caller(str(self._path), "the tracer", _REPLY_LIMIT_BYTES)
+        caller = Caller(str(self._path), "the supervisor of the copies", _REPLY_LIMIT_BYTES)
         with contextlib.closing(caller), contextlib.suppress(NoAnswer):
             return caller.call(Subscribe(), About, _ANSWER_SECONDS)
         return None
@@ -71,7 +71,7 @@ class TracerLink:
         starting = Patience(3, lambda: procfs.is_at_work([self._spawned_pid]))
         while not self._connected.wait(seconds := starting.next_wait_seconds()):
             if not seconds:
-                raise SeamlessError("the tracer, which supervises the copies, does not start; see the daemon's log")
+                raise SeamlessError("the supervisor of the copies does not start; see the daemon's log")
         return self._caller.call(request, reply, _ANSWER_SECONDS, lambda: procfs.is_at_work([self._pid]))
 
     def resident_bytes(self) -> int:
@@ -91,7 +91,7 @@ class TracerLink:
                     spawn_at = time.monotonic() + 2
                     self._spawn()  # Never beside one that is still starting, which would slow both.
             if self._connected.is_set():
-                log.error("the tracer, which supervises the copies, ended")
+                log.error("the supervisor of the copies ended")
                 self._connected.clear()
                 spawn_at = 0.0
             time.sleep(0.03)

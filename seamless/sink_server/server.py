@@ -43,7 +43,7 @@ class SinkServer:
         self._leases.sink_host.erase_checkpoints()
         self._leases.sink_host.tracer.start()
         if not self._leases.tracer_is_known.wait(60):
-            raise SeamlessError("the tracer does not start; see the log")
+            raise SeamlessError("the supervisor of the copies does not start; see the log")
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._path.unlink(missing_ok=True)
         listener = socket.socket(socket.AF_UNIX)
@@ -107,5 +107,5 @@ def examine(config_path: Path | None) -> messages.Standing:
         link.shutdown(socket.SHUT_RDWR)
         duplex.ended.wait(1)
     if standing.obstacle:
-        raise Refused(f"the sink server takes no sink: {standing.obstacle}")
+        raise Refused(f"the sink server takes no copies: {standing.obstacle}")
     return standing

@@ -30,7 +30,7 @@ class Relay:
 
     def __init__(self, request: messages.OpenTunnel, vxlan_port: int) -> None:
         if not request.sink.is_alive():
-            raise SeamlessError("its sink ended")
+            raise SeamlessError("the container for its copies ended")
         with contextlib.ExitStack() as opened:
             tunnel = Tunnel(request.server_address, vxlan_port, request.vni, echoing=True)
             opened.callback(tunnel.close)

@@ -62,7 +62,7 @@ def test_a_delta_is_refused_once_the_connections_were_aborted(gateway, token, te
 
 def test_a_guest_reverted_to_before_the_hand_over_aborts_instead(gateway, tell):
     token = gateway.checkpoint()
-    with pytest.raises(Refused, match="before the hand-over"):
+    with pytest.raises(Refused, match="before its copies took over"):
         tell(Graft(token, gateway.delta(7)))
     assert gateway.was_aborted()
 

@@ -116,7 +116,7 @@ def test_a_write_is_carried_home_within_seconds_and_outlives_the_next_sink(vm):
     vm.park()
     assert ask(link, "set colour black") == "stored"
     eventually(lambda: len(vm.events("parked")) == 2)
-    assert vm.status().last_wake.cause.startswith("a copy took in TCP data from 198.18.0.2")
+    assert vm.status().last_wake.cause.startswith("a stand-in copy received TCP data from 198.18.0.2")
     os.kill(sink_pid(), signal.SIGKILL)
     eventually(lambda: len(vm.events("woke")) == 2)
     assert ask(link, "get colour") == "black"
@@ -132,7 +132,7 @@ def test_when_dockerd_dies_the_vm_wakes_with_its_connections(vm):
         assert vm.woke() == "dockerd ended"
         assert ask(link, "get colour") == "grey"
         assert vm.park().sink_bytes == 0
-        assert "there can be no sink: Docker at" in vm.gateway("python3").reason
+        assert "no stand-in copy can be made: Docker at" in vm.gateway("python3").reason
         assert ask(link, "get colour") == "grey"
     eventually(lambda: vm.api.park(vm.name, dry_run=True).gateways[0].mode == "copy", 60)
 
@@ -273,7 +273,7 @@ def test_input_on_another_descriptor_turns_the_park_round(host, vm):
         parking = pool.submit(vm.park)
         eventually(lambda: host.fired("park.guard.after"))
         vm.run("touch /tmp/go")
-        with pytest.raises(RolledBack, match="turned round by input for sshd-session"):
+        with pytest.raises(RolledBack, match="called off: input for sshd-session"):
             parking.result()
     login.expect(b"lateoutput")
 
@@ -294,7 +294,7 @@ def test_a_daemon_that_stalls_late_in_a_park_loses_no_write(host, vm):
             time.sleep(ABANDONED_SECONDS + 10)
         finally:
             host.process.send_signal(signal.SIGCONT)
-        with pytest.raises(RolledBack, match="a stall so long"):
+        with pytest.raises(RolledBack, match="the park stalled for so long"):
             parking.result()
     assert read_until(link) == b"stored\n"
     assert [ask(link, f"get {key}") for key in ("before", "meanwhile")] == ["yes", "yes"]

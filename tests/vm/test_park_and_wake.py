@@ -174,7 +174,7 @@ def test_a_port_that_systemd_holds_is_guarded(vm):
     )
     vm.opened.callback(vm.run, "systemctl stop echo.socket")
     vm.park()
-    assert "PID 1 is never frozen" in vm.gateway("systemd").reason
+    assert "PID 1 is never copied" in vm.gateway("systemd").reason
     link = vm.connect(7007)
     assert ask(link, "activated") == "activated"
     vm.park()

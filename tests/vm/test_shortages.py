@@ -58,7 +58,7 @@ def test_a_guest_without_a_balloon_driver_parks_all_the_same(vm):
     login.run("python3 -c 'b\"x\" * (400 << 20)'; modprobe -r virtio_balloon")
     vm.opened.callback(login.run, "modprobe virtio_balloon")
     vm.park()
-    assert "does not follow" in vm.events("no_balloon")[0]
+    assert "does not respond" in vm.events("no_balloon")[0]
     assert login.run("echo unharmed") == "unharmed"
 
 

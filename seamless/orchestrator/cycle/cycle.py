@@ -129,7 +129,7 @@ class Cycle:
         if self.log.record.groups and not self.traffic.gate.copies_may_speak():
             self.triggers.wake_for("failure", STALLED)
         elif self.log.record.groups and time.monotonic() > self.guest.pause_by:
-            self.triggers.wake_for("failure", "a freeze so long that a gateway's watchdog could fire")
+            self.triggers.wake_for("failure", "a server process was stopped for so long that its watchdog could fire")
         return self.triggers.first is not None
 
     @property

@@ -59,7 +59,7 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
         for flow, seconds in list(cycle.traffic.gate.gave_up.items()):
             cycle.log.note_loss(f"{flow.peer} port {flow.peer_port} hung up after {seconds:.0f} s without an answer")
         if dropped := cycle.traffic.gate.dropped_frames:
-            cycle.log.event("hold_full", f"{dropped} frames did not fit in the hold")
+            cycle.log.event("hold_full", f"{dropped} packets were dropped, as more came than could be kept for the VM")
     with cycle.surviving("tidying up"):
         tidy_up(cycle, woken.port)
         with contextlib.suppress(SeamlessError):
@@ -101,11 +101,11 @@ def _note_ending(cycle: Cycle, error: Exception) -> None:
         log.exception("unexpected failure", extra={"vm": cycle.vm.name})
     if isinstance(error, TurnedRound) and (trigger := cycle.triggers.first):
         demoted = [
-            f"; {each.name} has no copy because {each.reason}"
+            f"; {each.name} has no stand-in copy because {each.reason}"
             for each in cycle.log.record.gateways
             if each.mode == "guard" and any(each.pids == group.pids for group in cycle.copies.begun)
         ]
-        kind, cycle.course.undone = "turned_round", f"turned round by {trigger.cause}{''.join(demoted)}"
+        kind, cycle.course.undone = "turned_round", f"called off: {trigger.cause}{''.join(demoted)}"
     else:
         kind, cycle.course.undone = "park_failed", f"undone: {error}"
         cycle.triggers.wake_for("failure", str(error))

@@ -75,7 +75,7 @@ class Lifecycle:
         while True:
             with self._no_other_start():
                 if not (cycle := self.cycle):
-                    progress("check", "Checking the VM, its agent and the host")
+                    progress("check", "Checking the VM and the host")
                     begin = functools.partial(park, progress=progress)
                     cycle = self._begin(settings, self.check(settings), reason, begin)
                     break

@@ -58,7 +58,10 @@ def take_over(cycle: Cycle) -> None:
             cycle.triggers.wake_for("failure", str(error))
     if record.state != State.PARKED:
         restart = f"a restart of the daemon while the VM was {record.state}"
-        cycle.triggers.wake_for("failure", "the loss of its record" if record.state == _UNRECORDED else restart)
+        cycle.triggers.wake_for(
+            "failure",
+            "the daemon found it parked, but had no record of the park" if record.state == _UNRECORDED else restart,
+        )
         raise TurnedRound
     if record.strategy not in STRATEGIES:
         raise SeamlessError(f"this release does not know its strategy, {record.strategy}")
@@ -71,7 +74,7 @@ def take_over(cycle: Cycle) -> None:
 
 def _come_back_parked(cycle: Cycle) -> None:
     if cycle.log.record.groups:
-        cycle.triggers.wake_for("failure", "its copies ended with the host")
+        cycle.triggers.wake_for("failure", "its stand-in copies ended when the host went down")
         return
     for nic in cycle.traffic.nics:
         if not wait_until(nic.rejoin, _BRIDGE_SECONDS, 0.5):

@@ -25,16 +25,16 @@ def tidy_up(cycle: Cycle, wanted_port: int) -> None:
     learning = cycle.client_waits and cycle.strategy.in_swap and not admission.is_waking()
     admission.yield_to_wakes()
     if learning:
-        with cycle.surviving("learning its pages"):
+        with cycle.surviving("noting which memory its wake used"):
             cycle.working_set.remember_wake(pid, wanted_port)
     if cycle.client_waits and cycle.strategy.ends_qemu:
-        with cycle.surviving("learning its pages", report=False):
+        with cycle.surviving("noting which memory its wake used", report=False):
             cycle.shelf.note_pages(pid, cycle.guest.hardware.memory_bytes)
     begun = [STEPS[name] for name in cycle.log.record.steps if name in STEPS]
     while any(step.vital for step in begun):
         _undo(cycle, begun.pop())
     if learning:  # The network is the VM's own again, and nothing else has disturbed its memory.
-        with cycle.surviving("learning its pages"):
+        with cycle.surviving("noting which memory its wake used"):
             time.sleep(max(0, served_at + _LEARNING_SECONDS - time.monotonic()))
             cycle.working_set.remember_aftermath(pid)
     while begun:
@@ -43,7 +43,7 @@ def tidy_up(cycle: Cycle, wanted_port: int) -> None:
         cycle.vm.signs.refuses_time = not cycle.guest.has_right_time
         if cycle.vm.signs.refuses_time:
             cycle.log.event("clock_not_set", f"qemu-guest-agent did not correct {cycle.clock_lag.describe()}")
-    with cycle.surviving("closing the gate"):
+    with cycle.surviving("ending the diversion of its traffic"):
         cycle.traffic.close()
 
 

@@ -50,7 +50,7 @@ class Traffic:
         on_own_port = {packet.source_port, packet.destination_port}.intersection(settings.keepalive_ports)
         most_bytes = max(settings.keepalive_max_bytes, (on_own_port and settings.heartbeat_max_bytes) or 0)
         if not intake.is_keepalive(packet, on_own_port, most_bytes, settings.keepalive_min_interval_seconds):
-            triggers.carry_home(f"a copy took in {packet.describe()}, which is carried home")
+            triggers.carry_home(f"a stand-in copy received {packet.describe()}, which the VM must not miss")
 
     def _answer_monitor(self, packet: Packet) -> bytes | None:
         probe = next((each for each in self._settings.probe_replies if each.port == packet.destination_port), None)

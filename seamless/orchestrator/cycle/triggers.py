@@ -56,7 +56,7 @@ class Triggers:
                     self._errands.remove(run)
                     errors.append(TurnedRound())
         if errors:
-            raise SeamlessError("it was wanted meanwhile") if isinstance(errors[0], TurnedRound) else errors[0]
+            raise SeamlessError("something woke it meanwhile") if isinstance(errors[0], TurnedRound) else errors[0]
 
     def next_errand(self) -> Callable[[], None] | None:
         with contextlib.suppress(IndexError):

@@ -87,7 +87,7 @@ def upgrade_parked(cycle: Cycle) -> None:
         log.update(state=State.PARKED, steps=before.steps, cap=Cap.of(pid), cpu_weight=CpuWeight.of(pid))
     except (SeamlessError, TurnedRound, OSError) as error:
         cycle.triggers.wake_for("failure", str(error))
-        raise SeamlessError(f"it is woken, as {error or 'it was wanted'}") from error
+        raise SeamlessError(f"it is woken, as {error or 'something needs it'}") from error
     cycle.working_set.forget()
     if cycle.strategy.in_swap:
         with contextlib.suppress(SeamlessError, TurnedRound):  # It stays parked all the same.

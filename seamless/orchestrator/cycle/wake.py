@@ -64,7 +64,7 @@ def wake(cycle: Cycle) -> Woken:
         else:
             with phase("resume", "resuming it"):
                 resume(cycle, begin_clock)
-        with phase("clock", "setting its clock"), cycle.surviving("clock"), contextlib.suppress(NoAnswer):
+        with phase("clock", "setting its clock"), cycle.surviving("setting its clock"), contextlib.suppress(NoAnswer):
             # The client is not kept waiting for a slow agent. Its clock is then set after the wake.
             is_stale = has_channel and not gate.runs_briefly and phases["resume"] > _STALE_SECONDS
             _finish_clock(cycle, early, is_stale)
@@ -75,7 +75,7 @@ def wake(cycle: Cycle) -> Woken:
         with phase("first reply", "waiting for its first reply"):
             if gate.replied.wait(_HEAD_START_SECONDS):
                 end_turn(cycle)
-    with phase("graft", "grafting its gateways"):
+    with phase("graft", "taking over from its stand-in copies, if it has any"):
         _bring_copies_home(cycle)
     return Woken(phases, port)
 
@@ -113,7 +113,7 @@ def _bring_copies_home(cycle: Cycle) -> None:
     """A group that fails is tried again after the others."""
     for attempt in range(1, _GRAFT_ROUNDS + 1):
         for group in cycle.copies.away():
-            with cycle.surviving(f"grafting {group.name}", report=attempt == _GRAFT_ROUNDS):
+            with cycle.surviving(f"taking over from the copy of {group.name}", report=attempt == _GRAFT_ROUNDS):
                 cycle.copies.bring_home(group)
     for group in cycle.copies.away():
-        cycle.copies.abandon(group, "its graft kept failing")
+        cycle.copies.abandon(group, "it failed again and again to take over from its stand-in copy")

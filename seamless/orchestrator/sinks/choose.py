@@ -75,7 +75,7 @@ def choose(
         full |= taken_bytes + size_bytes > MOST_FULL_COPIES * settings.copy_max_bytes
         obstacle = guest_obstacle or _obstacle(members, sockets, inventory.firewall, sharers, settings)
         obstacle = obstacle or _device_obstacle(sockets, interfaces)
-        obstacle = obstacle or ("the VM has as many copies already as its sink can take" if full else "")
+        obstacle = obstacle or ("the VM already has as many stand-in copies as it may" if full else "")
         if not obstacle:
             groups.append(CopyGroup(secrets.token_hex(8), name, pids, sockets))
             taken_bytes += size_bytes
@@ -189,7 +189,7 @@ def _listeners(
         if pids:
             reason = "it only listens; a new connection wakes the VM"
             if 1 in pids:
-                reason = "systemd holds the port for socket activation, and PID 1 is never frozen"
+                reason = "systemd listens on the port for socket activation, and PID 1 is never copied"
             elif socket.state != "listening":
                 reason = (
                     "its peer is an ignored source" if _is_ignored(socket, settings) else "its connection is closing"

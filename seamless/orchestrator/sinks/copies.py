@@ -43,7 +43,7 @@ def choose_for(
         try:
             site.check()
         except Refused as error:
-            obstacle = f"there can be no sink: {error}"
+            obstacle = f"no stand-in copy can be made: {error}"
     if choice.groups and obstacle:
         guards = (
             replace(each, mode="guard", reason=obstacle) if each.mode == "copy" else each for each in choice.gateways
@@ -135,9 +135,9 @@ class Copies:
         try:
             self._graft(group.token, exported.delta)
         except NoAnswer as error:
-            self._reset(group, f"{error}; it thaws its gateways once it runs again", everything=group.live)
+            self._reset(group, f"{error}; it lets its server processes go on once it runs again", everything=group.live)
         except SeamlessError as error:
-            self._log.note_loss(f"the graft of {group.name} failed: {error}")
+            self._log.note_loss(f"{group.name} could not take over from its stand-in copy: {error}")
         faults.point("wake.grafted")
         self._release(group, exported)
 

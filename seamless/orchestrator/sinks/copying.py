@@ -73,7 +73,7 @@ class Copying:
             faults.point("park.restore")
             restoring.give(frozen) if isinstance(frozen, Update) else restore(frozen, allowed)
             if not restoring.is_done_by(deadline):
-                raise SeamlessError(f"its checkpoint took longer than hold_deadline ({allowed:g} s)")
+                raise SeamlessError(f"copying it took longer than hold_deadline ({allowed:g} s)")
         finally:
             restoring.call_off()
         faults.point("park.hand-over")

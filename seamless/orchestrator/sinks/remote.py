@@ -55,7 +55,7 @@ class RemoteSite:
         claim = self._claim()
         self.standing = standing = duplex.call(claim, messages.Standing, DEAD_SECONDS)
         self._heard = {notice for notice in self._heard if notice.token in claim.tokens}
-        lost = f"the tracer of the sink server {self.server} ended, and the copies with it"
+        lost = f"the supervisor of the copies on {self.server} ended, and the copies with it"
         gone = (tracer.Notice(token, "wake", lost) for token in set(standing.gone).intersection(claim.tokens))
         for notice in (*standing.notices[: len(claim.tokens)], *gone):
             self._notice(notice)
@@ -107,7 +107,7 @@ class RemoteSite:
 
     def check(self) -> None:
         if obstacle := self.obstacle():
-            raise Refused(f"the sink server {self.server} takes no sink: {obstacle}")
+            raise Refused(f"the sink server {self.server} takes no copies: {obstacle}")
 
     def cpu_flags(self) -> Collection[str]:
         return self._connection().greeting.cpu_flags
@@ -162,7 +162,7 @@ class RemoteSite:
         if self.link.silent_seconds() > SILENT_SECONDS:
             return f"the link to its sink server {self.server} was lost"
         if standing and sink.name in standing.gone:
-            return "its sink ended"
+            return "the container for its copies ended"
         obstacle = standing.obstacle[:_MOST_TEXT] if standing else ""
         return obstacle and f"its sink server {self.server} said that {obstacle}"
 

@@ -37,14 +37,14 @@ class Restoring:
 
     def _read_unless_called_off(self, source: str, offset: int, length: int) -> bytes:
         if self._is_called_off:
-            raise SeamlessError("the restore was called off")
+            raise SeamlessError("copying it was called off")
         return self._read(source, offset, length)
 
     def _ask_for_update(self) -> Update:
         self._waits.set()
         self._answered.wait()
         if not self._update:
-            raise SeamlessError("the restore was called off")
+            raise SeamlessError("copying it was called off")
         return self._update
 
     def await_draft(self, seconds: float, proceed: Callable[[], None]) -> None:
@@ -53,9 +53,9 @@ class Restoring:
         while not self._waits.wait(_LOOK_SECONDS):
             proceed()
             if time.monotonic() > deadline:
-                raise SeamlessError(f"its draft was not restored within {seconds:g} s")
+                raise SeamlessError(f"its copy was not ready within {seconds:g} s")
         if self._ended.is_set():
-            raise self._error or SeamlessError("the sink asked for no update")
+            raise self._error or SeamlessError("its copy was not brought up to date")
 
     def give(self, update: Update) -> None:
         self._update = update

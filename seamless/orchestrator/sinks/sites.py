@@ -70,7 +70,7 @@ class LocalSite:
 
     def wire(self, sink: Sink, interface: Interface) -> Wire:
         if not sink.is_alive():
-            raise SeamlessError("its sink ended")
+            raise SeamlessError("the container for its copies ended")
         return TapWire(open_sink_tap(sink.network, interface))
 
     def send_file(self, vm_uuid: str, file: MappedFile, read: Reader) -> None:
@@ -84,7 +84,7 @@ class LocalSite:
 
     def trouble(self, sink: Sink) -> str:
         if not sink.is_alive():
-            return "its sink ended"
+            return "the container for its copies ended"
         # When dockerd comes back, it ends the sinks that it finds.
         return "" if self.sink_host.containers.is_listening() else "dockerd ended"
 

@@ -34,7 +34,7 @@ class VmSink:
     def trouble(self) -> str:
         record = self._log.record
         if not record.sink:
-            return "its sink ended" if record.groups else ""
+            return "the container for its copies ended" if record.groups else ""
         if trouble := self.site.trouble(record.sink):
             return trouble
         is_cut = [wire.is_cut() for wire in self.wires.values()]

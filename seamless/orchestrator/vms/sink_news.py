@@ -29,7 +29,7 @@ class SinkNews:
         tokens = {notice.token for notice in notices}
         for cycle in (each for each in self._cycles() if not each.log.record.sink_server):
             if any(group.live and group.token not in tokens for group in cycle.log.record.groups):
-                cycle.triggers.wake_for("failure", "the tracer ended, and the copies with it")
+                cycle.triggers.wake_for("failure", "the supervisor of the copies ended, and the copies with it")
             tokens -= {group.token for group in cycle.copies.begun}
         for token in tokens:
             self.orphans.put(token)

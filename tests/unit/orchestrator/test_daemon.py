@@ -47,7 +47,7 @@ def test_it_takes_nothing_over_beside_a_tracer_that_it_cannot_speak_to(host, mon
     host.stop()
     about = About(TRACER_PROTOCOL + 1, 0, (Notice("token", "running"),))
     monkeypatch.setattr(Caller, "call", lambda *_: about)
-    with pytest.raises(Refused, match="the running tracer has copies"):
+    with pytest.raises(Refused, match="the running supervisor of the copies speaks protocol"):
         host.start()
     assert host.daemon.registry.cycles() == []
 

@@ -13,7 +13,7 @@ from seamless.swap_suspend import balloon
 @dataclass(frozen=True)
 class Balloon(Step):
     name = "balloon"
-    doing = "Giving the guest's free memory back"
+    doing = "Taking back the guest's free memory, if that is worthwhile"
     vital = True
     machine: Machine
     guest: Guest
@@ -24,7 +24,7 @@ class Balloon(Step):
         if spare_bytes := balloon.worthwhile_bytes(self.guest.hardware, self.guest.memory()):
             self.log.update(balloon_bytes=self.machine.balloon_bytes())
             if not balloon.move(self.machine, self.log.record.balloon_bytes - spare_bytes, self.proceed):
-                self.log.event("no_balloon", "the guest's balloon does not follow, so its free memory is swapped too")
+                self.log.event("no_balloon", "the guest's balloon does not respond, so its free memory is swapped too")
             self.undo()
 
     def undo(self) -> None:

@@ -15,7 +15,7 @@ FLOOR_BYTES = 4 * MIB
 @dataclass(frozen=True)
 class PushOut(Step):
     name = "cap"
-    doing = "Pushing the bulk of the memory into swap"
+    doing = "Moving most of the VM's memory into swap"
     vital = True
     log: ParkLog
     proceed: Callable[[], None]

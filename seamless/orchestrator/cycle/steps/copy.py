@@ -26,7 +26,7 @@ _MOST_COPYING_SECONDS = ABANDONED_SECONDS / 2
 @dataclass(frozen=True)
 class Copy(Step):
     name = "copy"
-    doing = "Checkpointing the gateways and restoring them in the sink"
+    doing = "Making stand-in copies to answer keep-alives, if any are needed"
     needs = Capability.COPIES
     copies: Copies
     sink: VmSink
@@ -37,7 +37,9 @@ class Copy(Step):
 
     def do(self) -> None:
         sink = self.log.record.sink
-        obstacle = "" if sink else self.log.record.copy_obstacle or "it came too late for a sink to be started"
+        obstacle = (
+            "" if sink else self.log.record.copy_obstacle or "it began to need a stand-in copy after the park had begun"
+        )
         choice = self.copies.choose(self.guest.inventory(), obstacle)
         if not sink:
             return
@@ -50,7 +52,7 @@ class Copy(Step):
         def proceed() -> None:
             self.proceed()
             if time.monotonic() > deadline:
-                raise SeamlessError("copying it too would keep the other gateways frozen for too long")
+                raise SeamlessError("copying it too would stop the other server processes for too long")
 
         for group in choice.groups:
             self.proceed()

@@ -27,7 +27,7 @@ def _identity(lease: KnownLease) -> str:
 @dataclass(frozen=True)
 class Divert(Step):
     name = "divert"
-    doing = "Diverting the VM's traffic through the gate"
+    doing = "Diverting the VM's traffic through the daemon"
     vital = True
     traffic: Traffic
     sink: VmSink

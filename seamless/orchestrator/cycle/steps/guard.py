@@ -13,7 +13,7 @@ from seamless.orchestrator.store.park_log import ParkLog
 @dataclass(frozen=True)
 class Guard(Step):
     name = "guard"
-    doing = "Guarding the other ports and connections"
+    doing = "Setting which traffic wakes the VM"
     traffic: Traffic
     guest: Guest
     settings: VmSettings

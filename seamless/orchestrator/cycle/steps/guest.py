@@ -21,7 +21,7 @@ from seamless.protocol.errors import SeamlessError
 @dataclass(frozen=True)
 class AskGuest(Step):
     name = "guest"
-    doing = "Running the guest's hooks and reading its timers"
+    doing = "Running the guest's hooks and reading its timers, if it has the agent"
     guest: Guest
     settings: VmSettings
     spare: Spare

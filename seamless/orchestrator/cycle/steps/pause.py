@@ -29,7 +29,7 @@ class Pause(Step):
         deadline = time.monotonic() + _SETTLE_SECONDS
         while not self.traffic.gate.sleep():
             if time.monotonic() > deadline:
-                self.triggers.wake_for("upkeep", "small exchanges that leave no gap")
+                self.triggers.wake_for("upkeep", "keep-alives or other small packets left no quiet moment to pause in")
             self.triggers.wanted.wait(_POLL_SECONDS)
             self.proceed()
         if doubt := self.traffic.gate.guards.doubt:

@@ -23,7 +23,7 @@ _ANSWER_SECONDS = 1
 @dataclass(frozen=True)
 class Rehearse(Step):
     name = "rehearse"
-    doing = "Rehearsing the wake"
+    doing = "Finding out which memory a wake needs"
     machine: Machine
     guest: Guest
     traffic: Traffic

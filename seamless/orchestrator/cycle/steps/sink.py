@@ -23,7 +23,7 @@ _FILES_SECONDS = 60
 @dataclass(frozen=True)
 class StartSink(Step):
     name = "sink"
-    doing = "Starting the sink and sending it the gateways' files"
+    doing = "Preparing stand-in copies, if any server process needs one"
     needs = Capability.COPIES
     sink: VmSink
     spare: Spare
@@ -45,7 +45,7 @@ class StartSink(Step):
                     self.undo()
         if passed_over:
             reasons = "; ".join(f"{server}: {reason}" for server, reason in passed_over.items())
-            self.log.event("local_sink", f"its sink runs on this host, as no sink server took it ({reasons})")
+            self.log.event("local_sink", f"its copies run on this host, as no sink server took them ({reasons})")
         return self._start_at("", inventory)
 
     def _start_at(self, server: str, inventory: Inventory) -> Made:

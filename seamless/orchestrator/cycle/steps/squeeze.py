@@ -12,7 +12,7 @@ from seamless.swap_suspend.squeeze import Squeezer
 class Squeeze(PushOut):
     """It has the name and the undo of the step that it extends, so that any release can undo it."""
 
-    doing = "Pushing the memory that the VM does not touch into swap"
+    doing = "Moving the memory that the VM does not use into swap"
     squeezer: Squeezer
     triggers: Triggers
 

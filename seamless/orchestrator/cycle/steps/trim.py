@@ -18,7 +18,7 @@ _COUNTED_PAGE_TABLE_BYTES = 4 * MIB  # towards `resident_target`; a guest of 1 G
 @dataclass(frozen=True)
 class Trim(Step):
     name = "trim"
-    doing = "Keeping only what a wake needs"
+    doing = "Keeping in RAM only what a wake needs"
     working_set: pages.WorkingSet
     settings: VmSettings
     log: ParkLog

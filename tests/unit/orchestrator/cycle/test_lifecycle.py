@@ -103,7 +103,7 @@ def test_a_vm_goes_first_only_while_a_client_waits_for_it(world, client, weight)
     assert (seen["libvirt.running"], seen["agent.Finish"]) == (weight, "100")
 
 
-@pytest.mark.parametrize("cause", ["its sink ended", "a backup"])
+@pytest.mark.parametrize("cause", ["the container for its copies ended", "a backup"])
 def test_what_gives_no_event_is_found_on_the_rounds(world, monkeypatch, cause):
     world.park("swap")
     cycle, asleep = world.lifecycle.cycle, threading.Event()
@@ -243,7 +243,7 @@ def test_a_park_that_the_guest_may_have_given_up_cannot_go_on(world, monkeypatch
     for module in (agent, cycle_module):
         monkeypatch.setattr(module, "time", clock)
     world.on_point = stall
-    with pytest.raises(RolledBack, match="a stall so long"):
+    with pytest.raises(RolledBack, match="the park stalled for so long"):
         world.park("ram")
     world.assert_all_is_undone()
     assert fed == []

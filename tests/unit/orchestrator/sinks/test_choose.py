@@ -47,7 +47,7 @@ GUARDS = {
     "has a firewall": (bound(53), {"firewall": Firewall(filters=True)}),
     "DHCP client": (bound(68), {}),
     "only listens": (listener(80), {}),
-    "PID 1 is never frozen": (listener(22, (1,)), {}),
+    "PID 1 is never copied": (listener(22, (1,)), {}),
     "only the kernel": (listener(2049, ()), {}),
     "is closing": (replace(connection(22), state="transient"), {}),
     "ignored source": (connection(22, peer=MONITOR), {"settings": {"ignore_sources": (ip_network(MONITOR),)}}),
@@ -83,9 +83,9 @@ def test_processes_that_share_sockets_through_others_are_one_group():
 
 
 def test_one_members_obstacle_guards_its_whole_group():
-    members = (Process(1, "systemd", "", 0, (), "PID 1 is never frozen"), Process(10, "app", "", 0, ()))
+    members = (Process(1, "systemd", "", 0, (), "PID 1 is never copied"), Process(10, "app", "", 0, ()))
     (gateway,) = chosen(bound(53, (1, 10)), processes=members).gateways
-    assert (gateway.mode, gateway.pids, gateway.reason) == ("guard", (1, 10), "PID 1 is never frozen")
+    assert (gateway.mode, gateway.pids, gateway.reason) == ("guard", (1, 10), "PID 1 is never copied")
 
 
 def test_a_udp_port_that_two_processes_bound_is_guarded():
@@ -96,7 +96,7 @@ def test_a_udp_port_that_two_processes_bound_is_guarded():
 def test_copies_and_their_connections_are_limited():
     choice = chosen(*(connection(22, (pid,), peer_port=pid) for pid in range(10, 11 + MOST_COPIES)))
     assert len(choice.groups) == MOST_COPIES
-    assert "copies already" in choice.gateways[-1].reason
+    assert "already has as many stand-in copies" in choice.gateways[-1].reason
     large = chosen(
         *(connection(22, (pid,), peer_port=pid) for pid in range(10, 80)), process={"private_bytes": 32 * MIB}
     )
