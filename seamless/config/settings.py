@@ -44,7 +44,7 @@ class DaemonSettings(kind.Table):
     log_format: kind.LogFormat = "text"
     "`text` or `json`"
     max_concurrent_parks: kind.Count = 1
-    "Further parks wait for their turn"
+    "How many VMs may be in the middle of a park. Others wait"
     memory_reserve_bytes: kind.Size = 512 * MIB
     "What a wake should leave available on the host. If it would not, [idle VMs are parked first](../operating.md#room)"
     sample_interval_seconds: kind.Interval = 5.0
@@ -86,7 +86,7 @@ class FleetSettings(kind.Table):
     key: OrOff[kind.AbsolutePath] = None
     "The PEM file of that certificate's key. Required for `https`"
     prefix: kind.KeyPrefix = "/seamless"
-    "Of the keys in etcd. Fleets with different prefixes can share one etcd"
+    "The keys' prefix in etcd. Fleets with different prefixes can share one etcd"
     migration_uri: OrOff[kind.Uri] = None
     "The libvirt URI with which peers reach this host's libvirtd. Without one the host takes no VM"
     migration_address: OrOff[kind.Host] = None
@@ -106,7 +106,7 @@ class VmSettings(kind.Table):
     strategy: kind.StrategyName = "swap"
     "`swap`, `ram` (pause only), [`disk`](../disk.md) (no QEMU) or [`squeeze`](../choosing.md#how-deep) (never pause)"
     copies: kind.Copies = "auto"
-    "`on`, `off`, or `auto`: gateways are copied unless the VM has a non-root owner and its sink is on the host"
+    "Whether gateways are copied: `on`, `off` or `auto`. With `auto`, a tenant's VM needs a sink server for that"
     sink_servers: Many[kind.SshAddress] = ()
     "Machines that may run the VM's sink, each `[user@]host[:port]`. A VM's owner cannot set this"
     copy_max_bytes: kind.Size = 64 * MIB
@@ -114,13 +114,13 @@ class VmSettings(kind.Table):
     guard_processes: Patterns[kind.Pattern] = ()
     "Patterns of process or unit names that are never copied"
     ignore_processes: Patterns[kind.ProcessPattern] = (BACKGROUND,)
-    "Patterns of those that get no copy, and whose work is [no use](automatic-parking.md#rules-by-process-or-unit)"
+    "Patterns of names that get no copy, and whose work is [not use](automatic-parking.md#rules-by-process-or-unit)"
     copy_processes: Patterns[kind.Pattern] = ()
-    "Exceptions to the two lists above"
+    "Exceptions to `guard_processes` and `ignore_processes`"
     hold_deadline_seconds: kind.Deadline = 5.0
     "How long one gateway may stay frozen before its copy runs"
     resident_target_bytes: kind.Size = 52 * MIB
-    "The most that `swap` keeps of the paused VM, apart from page tables beyond 4 MiB. Less makes wakes slower"
+    "The most RAM that a VM in `swap` keeps, apart from page tables beyond 4 MiB. Less makes wakes slower"
     idle_after_seconds: OrOff[kind.Period] = None
     "Park after this long without use"
     observe_only: kind.Boolean = False
@@ -128,7 +128,7 @@ class VmSettings(kind.Table):
     ignore_sources: Many[kind.Network] = ()
     "Addresses and networks whose traffic neither keeps the VM awake nor wakes it"
     wake_sources: Many[kind.Network] = ()
-    "The only addresses and networks that may wake the VM with something new. With none, any may"
+    "The only addresses and networks whose new traffic may wake the VM. With none, any may"
     probe_replies: kind.Replies = ()
     "What the parked VM [answers](#values) to `ignore_sources`"
     max_park_seconds: OrOff[kind.Period] = None
@@ -138,9 +138,9 @@ class VmSettings(kind.Table):
     max_clock_lag_seconds: OrOff[kind.Period] = 900.0
     "How far parks may put back the [clock](without-the-agent.md#the-clock) of a guest with neither agent"
     awake_hours: kind.ManyHours = ()
-    """Ranges such as `["Mon-Fri 08:00-18:00", "23:30-00:30"]`, in the host's time zone"""
+    """When the VM stays awake, such as `["Mon-Fri 08:00-18:00", "23:30-00:30"]`, in the host's time zone"""
     update_window: OrOff[kind.Hours] = NIGHT
-    "The range, of the same kind, within which a parked VM wakes once for its updates, or `off`"
+    "The range of hours within which a parked VM wakes once for its updates, or `off`"
     busy_cpu_percent: kind.Percent = 10.0
     "Guest CPU load above this is use. `100%` is one core"
     busy_disk_bytes_per_second: kind.Rate = 64 * KIB
@@ -154,11 +154,11 @@ class VmSettings(kind.Table):
     keepalive_max_bytes: kind.Size = 128
     "The largest payload of a keep-alive"
     heartbeat_max_bytes: OrOff[kind.Size] = None
-    "The same for an [editor's heartbeat](automatic-parking.md#remote-editors) on `keepalive_ports`, such as `256 B`"
+    "The largest [editor's heartbeat](automatic-parking.md#remote-editors) on `keepalive_ports`, such as `256 B`"
     skip_timers: Patterns[kind.TimerPattern] = (HOUSEKEEPING,)
     "Patterns of timers, their services and cron jobs that the VM may sleep through"
     wake_for: Patterns[kind.Pattern] = ()
-    "Patterns that count although `skip_timers` matches them"
+    "Patterns that wake the VM although `skip_timers` matches them"
     wake_lead_seconds: kind.Duration = 1.0
     "How long before due work the VM wakes"
     short_park_seconds: kind.Duration = 60.0
