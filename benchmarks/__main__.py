@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import bare, crowd, disk, history, large, release, servers, silence, sinks, squeeze, wake
-from benchmarks.plot import plot
+from benchmarks import bare, crowd, density, disk, history, large, release, servers, silence, sinks, squeeze, wake
+from benchmarks.density_report import DensityReport
+from benchmarks.plot import plot, plot_density
 from benchmarks.report import Report, summarise
 from seamless.lab import guests
 from seamless.lab.take_down import take_down
@@ -19,6 +20,7 @@ SUITES: dict[str, Callable[[int], Report]] = {
     "servers": servers.measure,
     "large": large.measure,
     "crowd": crowd.measure,
+    "density": density.measure,
     "sinks": sinks.measure,
     "release": release.measure,
     "silence": silence.measure,
@@ -37,6 +39,8 @@ def publish(suite: str, report: Report, folder: Path) -> None:
     (folder / f"{suite}.json").write_text(json.dumps(whole, indent=1, default=vars))
     if suite == "wake":
         plot({name: report.samples[name] for name in wake.PLOTTED}, machine, folder / "wake.svg")
+    if isinstance(report, DensityReport):
+        plot_density(report, machine, folder / "density.svg")
     print(f"{suite}: {machine}")
     for name, figures in summary.items():
         print(f"  {name:32}", *(f"{key}={value:.1f}" for key, value in figures.items() if value))
