@@ -88,6 +88,7 @@ class Usage:
     has_status_bar: bool = False  # tmux or the like is attached, and may redraw its terminal by itself
     session_seconds: Optional[float] = None  # since a login began or ended; None without logind
     is_from_outside: bool = False  # The guest has no agent, so waiting requests must be told from its frames.
+    overdue_inhibitor: str = ""  # Only the host sets it, in place of inhibitors that have outlasted their bound.
 
 
 @dataclass(frozen=True)

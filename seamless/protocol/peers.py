@@ -41,6 +41,8 @@ class Terms:
 
     changes: dict[str, OwnersChange] = field(default_factory=dict)  # by key
     holds: dict[str, Hold] = field(default_factory=dict)  # that keep it awake: the "operator"'s and the "owners"'
+    inhibited_since: float = 0.0  # Unix time, while the guest inhibits parking and the operator bounds that
+    inhibited_too_long: bool = False
 
 
 @dataclass(frozen=True)

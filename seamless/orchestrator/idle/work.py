@@ -17,7 +17,9 @@ def scheduled_jobs(usage: Usage, within_seconds: float = math.inf) -> Iterator[s
 
 
 def other_work(usage: Usage, settings: VmSettings, within_seconds: float = math.inf) -> Iterator[str]:
-    """The jobs of logins, and requests that wait for their answers."""
+    """An overdue inhibitor, the jobs of logins, and requests that wait for their answers."""
+    if usage.overdue_inhibitor:
+        yield _text(usage.overdue_inhibitor)
     yield from (_text(job.what) for job in usage.jobs or () if not job.scheduled and job.age_seconds <= within_seconds)
     for request in usage.requests:
         if request.age_seconds <= within_seconds and _counts(request, settings):

@@ -77,6 +77,7 @@ class WatchedVms:
     def usage(self, name: str, ignore: IgnoreRules) -> Usage:
         entry, guest = self._registry.get(name), self._guest(name)
         usage, lag = guest.usage(ignore), entry.vm.clock_lag(self._journal)
+        usage = self._policies.bound_inhibitors(entry.vm, usage)
         jobs = [Job(VIEWER, 0)] if entry.vm.has_viewer() else []
         if Capability.CLOCK not in guest.can and lag.needs_correction(self.settings(name)):
             jobs.append(Job(f"a time server to correct {lag.describe()}", 0))

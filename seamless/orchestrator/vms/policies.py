@@ -19,9 +19,12 @@ from seamless.orchestrator.store.events import Events
 from seamless.orchestrator.store.journal import Journal
 from seamless.protocol.api import Policy
 from seamless.protocol.errors import Refused
+from seamless.protocol.idle import Usage
 from seamless.protocol.peers import Hold, OwnersChange, Terms
+from seamless.protocol.text import printable
 
 log = logging.getLogger(__name__)
+_UNWATCHED_SECONDS = 3600  # With no sample for this long, the VM has been parked or stopped.
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Policies:
         self._config, self._journal, self._events = config, journal, events
         self._lock = threading.RLock()
         self._known: dict[str, tuple[Config, Mapping[str, str], VmSettings]] = {}
+        self._inhibited_at: dict[str, float] = {}  # by UUID, when a sample last showed an inhibitor
 
     def settings(self, vm: Vm) -> VmSettings:
         """Never raises. Every sample asks, so the answer is kept for as long as what it was made from."""
@@ -134,6 +138,50 @@ class Policies:
                 self._journal.change_history(vm.uuid, vm.name, terms=replace(terms, holds=holds))
                 deed = f"keeps it awake for {show_duration(seconds)}" if seconds else "no longer keeps it awake"
                 self._events.add(vm.name, "kept_awake", f"{author.name} {deed}", vm.uuid)
+
+    def bound_inhibitors(self, vm: Vm, usage: Usage) -> Usage:
+        """Past `owner_overrides_last`, the guest's inhibitors are no longer use, but only work that is waiting.
+
+        They may mark a backup, which a pause could break. So the VM is squeezed once it is idle, and never paused.
+        """
+        what = f"the inhibitor {printable(usage.inhibitors[0][:150])}" if usage.inhibitors else ""
+        if self._time_inhibitors(vm, what) and what:
+            return replace(usage, inhibitors=(), overdue_inhibitor=what, park_requested=False)
+        return replace(usage, overdue_inhibitor="")
+
+    def _time_inhibitors(self, vm: Vm, what: str) -> bool:
+        """Whether they are overdue. Neither a new name nor a break too short for a park starts the count again."""
+        settings, now = self.settings(vm), time.time()
+        bound, idle_after = settings.owner_overrides_last_seconds, settings.idle_after_seconds or 0
+        if not (bound or self.terms(vm).inhibited_since):
+            return False
+        with self._lock:
+            before = self.terms(vm)
+            since, break_seconds = before.inhibited_since, now - self._inhibited_at.pop(vm.uuid, now)
+            if not bound or break_seconds >= idle_after + (_UNWATCHED_SECONDS if what else 0):
+                since = 0
+            if bound and what and not since:
+                since, message = now, f"the guest keeps it awake with {what}, for up to {show_duration(bound)}"
+                self._events.add(vm.name, "kept_awake", message, vm.uuid)
+            if since:
+                self._inhibited_at[vm.uuid] = now if what else now - break_seconds
+            is_overdue = bool(bound and since and now > since + bound and (what or before.inhibited_too_long))
+            if (terms := replace(before, inhibited_since=since, inhibited_too_long=is_overdue)) != before:
+                self._journal.change_history(vm.uuid, vm.name, terms=terms)
+            if is_overdue and not before.inhibited_too_long:
+                self._events.add(vm.name, "kept_awake", f"{self.overdue_note(vm)} ({what})", vm.uuid)
+            return is_overdue
+
+    def overdue_note(self, vm: Vm) -> str:
+        """Empty unless its guest's inhibitors have outlasted their bound."""
+        settings = self.settings(vm)
+        bound = settings.owner_overrides_last_seconds
+        if not (bound and settings.idle_after_seconds is not None and self.terms(vm).inhibited_too_long):
+            return ""
+        return (
+            f"the guest has inhibited parking for longer than the {show_duration(bound)} that the host's operator "
+            "allows, so the VM may be squeezed when it is idle, though not paused"
+        )
 
     def replace(self, vm: Vm, overrides: Mapping[str, str], terms: Terms | None = None) -> None:
         """For a VM that is about to come from another host, or has left for one."""

@@ -90,6 +90,8 @@ class Reports:
             reason = f"it was {now.state} by something other than SEaMLESS"
         else:
             reason = f"it is kept awake for {holds[0]}" if holds else self.why_awake(now.name)
+        if (cycle.is_squeezed if cycle else now.state == "running") and (note := self.policies.overdue_note(entry.vm)):
+            reason += f"; {note}"
         return Explanation(now.name, now.state, reason, now.last_wake, self.advice(now.name))
 
     def findings(self, entry: Entry) -> list[Finding]:
