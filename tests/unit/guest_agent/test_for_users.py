@@ -1,12 +1,16 @@
 """`status`, timed inhibitors, the journal's lines and the notice at login."""
 
+import contextlib
 import logging
 import math
 import os
+import queue
+import select
 import socket
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,7 +20,7 @@ from seamless.guest_agent.main import main
 from seamless.guest_agent.park_history import Recorder, read_history
 from seamless.guest_agent.status import status
 from seamless.guest_agent.times import duration, parse_duration
-from seamless.guest_agent.user_requests import SOCKET, End, Inhibit, Request, ask
+from seamless.guest_agent.user_requests import SOCKET, Answer, End, Inhibit, Request, ask
 from seamless.install.agent_bundle import unit_text
 from seamless.protocol import codec
 from seamless.protocol.errors import Refused
@@ -147,6 +151,46 @@ def test_the_agent_knows_its_caller_and_outlives_bad_ones(root, monkeypatch):
             assert ask(Request(), root) == ()
     assert [each.uid for each in ask(Request(inhibit=Inhibit(60, "")), root)] == [os.getuid()]
     assert status(root)[1]
+
+
+@pytest.fixture
+def connect(root):
+    with contextlib.ExitStack() as links:
+
+        def connect():
+            link = links.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            link.connect(str(root / SOCKET))
+            link.settimeout(20)
+            return link
+
+        yield connect
+
+
+def test_silent_callers_hold_up_nobody_and_crowd_out_only_their_own(root, connect, monkeypatch):
+    most = user_server._MOST_WAITING
+    uids = iter([ANN, *[BOB] * 2 * most, ANN])
+    monkeypatch.setattr(user_server, "_uid_of", lambda _: next(uids))
+    monkeypatch.setattr(user_server, "_REQUEST_SECONDS", 3600)
+    user_server.start(root)
+    slow, silent = connect(), [connect() for _ in range(2 * most)]
+    assert [each.uid for each in ask(Request(inhibit=Inhibit(60, "")), root)] == [ANN]
+    assert select.select(silent, [], [], 0)[0] == silent[: most + 2]
+    slow.send(codec.pack(Request(end=End(None, False))))
+    assert [each.uid for each in codec.unpack(Answer, slow.recv(4096)).changed] == [ANN]
+
+
+def test_a_silent_caller_is_dropped_and_the_agent_then_sleeps_with_no_timer(root, connect, monkeypatch):
+    timeouts, real_poll = queue.Queue(), select.poll
+
+    def recording_poll():
+        real = real_poll()
+        return SimpleNamespace(register=real.register, poll=lambda timeout: timeouts.put(timeout) or real.poll(timeout))
+
+    monkeypatch.setattr(user_server, "select", SimpleNamespace(poll=recording_poll, POLLIN=select.POLLIN))
+    monkeypatch.setattr(user_server, "_REQUEST_SECONDS", 0.05)
+    user_server.start(root)
+    assert connect().recv(1) == b""
+    assert [timeouts.get(timeout=20) is None for _ in range(3)] == [True, False, True]
 
 
 def test_another_users_words_stay_text(root):
