@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from seamless.orchestrator.store.event_shares import EventShares
 from seamless.orchestrator.store.records import History, Identity, ParkRecord, StoredEvent, first_release_reads
 from seamless.protocol import codec
 from seamless.protocol.errors import BadMessage, Refused, SeamlessError
@@ -90,6 +91,12 @@ class Journal:
             self._vms[uuid] = replace(vm, policy={**identity.later_settings, **vm.policy})
         self._nameless = named  # The first release wrote these, and no VM has claimed them yet.
         self._written = dict(self._vms)
+        self._shares = EventShares()
+        for number, value in database.execute("SELECT id, value FROM events ORDER BY id").fetchall():
+            try:
+                self._shares.add(number, _decode(StoredEvent, value))
+            except BadMessage:  # It counts as stale.
+                self._shares.add(number, StoredEvent(0, "", "", ""))
 
     def _load(self, table: str, kind: type[T]) -> dict[str, T]:
         found = {}
@@ -191,9 +198,14 @@ class Journal:
         self._nameless = {name: vm for name, vm in self._nameless.items() if name not in claimed}
 
     def add_event(self, event: StoredEvent) -> None:
-        with self._transaction() as execute:
-            execute("INSERT INTO events (value) VALUES (?)", (json.dumps(codec.to_plain(event)),))
-            execute("DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - ?", (_KEPT_EVENTS,))
+        with self._lock:
+            loser, lost = self._shares.loser_to(event) if len(self._shares) >= _KEPT_EVENTS else ("", None)
+            with self._transaction() as execute:
+                added = execute("INSERT INTO events (value) VALUES (?)", (json.dumps(codec.to_plain(event)),))
+                execute("DELETE FROM events WHERE id = ?", (lost,))
+            self._shares.add(added.lastrowid, event)
+            if lost is not None:
+                self._shares.drop_oldest(loser)
 
     def events_after(self, last_id: int) -> list[tuple[int, StoredEvent]]:
         with self._transaction() as execute:

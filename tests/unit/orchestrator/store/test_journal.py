@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -180,6 +181,47 @@ def test_only_the_latest_events_are_kept(path, monkeypatch):
     fill(path)
     with closing(Journal(path)) as journal:
         assert journal.events_after(0) == [(2, EVENTS[1])]
+
+
+def tell(journal, vm, count, at=0):
+    for number in range(count):
+        journal.add_event(StoredEvent(at, vm, "woke", str(number), f"uuid of {vm}"))
+
+
+def shares(journal):
+    return Counter(event.vm for _, event in journal.events_after(0))
+
+
+def test_a_noisy_vm_among_500_loses_its_own_events_even_across_a_restart(path):
+    quiet = {f"vm{number}": 3 for number in range(499)}
+    with closing(Journal(path)) as journal:
+        for vm, count in quiet.items():
+            tell(journal, vm, count)
+        tell(journal, "noisy", 1000)
+    with closing(Journal(path)) as journal:
+        tell(journal, "noisy", 2500)
+        tell(journal, "new", 5)
+        assert shares(journal) == {**quiet, "new": 5, "noisy": 498}
+        noise = [int(event.message) for _, event in journal.events_after(0) if event.vm == "noisy"]
+        assert noise == list(range(2002, 2500))
+
+
+def test_stale_and_damaged_events_go_before_a_noisy_vms_and_a_failed_write_costs_none(path, monkeypatch):
+    monkeypatch.setattr(journal_module, "_KEPT_EVENTS", 6)
+    day = 86400
+    with closing(Journal(path)) as journal:
+        tell(journal, "gone", 1)
+    execute(path, "INSERT INTO events (value) VALUES ('{')")
+    with closing(Journal(path)) as journal:
+        tell(journal, "quiet", 1, at=2 * day)
+        tell(journal, "noisy", 3, at=36 * day)
+        journal._database.execute("PRAGMA query_only = 1")
+        with pytest.raises(SeamlessError):
+            tell(journal, "noisy", 1, at=36 * day)
+        journal._database.execute("PRAGMA query_only = 0")
+        tell(journal, "noisy", 9, at=36 * day)
+        assert shares(journal) == {"quiet": 1, "noisy": 5}
+        assert journal._database.execute("SELECT count(*) FROM events").fetchone() == (6,)
 
 
 DAMAGE = {
