@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 
 from seamless.orchestrator.api.access import CallerView
 from seamless.orchestrator.fleet.locate import choose_host
@@ -13,16 +14,19 @@ from seamless.orchestrator.vms.savings import of_fleet
 from seamless.protocol.api import Drained, FleetHost, FleetVm, Progress, Report
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.protocol.peers import MIGRATION_SECONDS, Arrival, Landing
+from seamless.service.workers import Workers
 
 _SILENCE_SECONDS = 2 * MIGRATION_SECONDS
 _TURN_SECONDS = 30
+_REPORTS_AT_ONCE = 16
 # A peer counts forwarded requests as its operator's, so tenants must not be able to use those connections up.
 _TENANT_FORWARDS = threading.BoundedSemaphore(8)
 _TENANT_LISTINGS = threading.BoundedSemaphore(2)  # Each reads the whole directory.
 
 
 class FleetView:
-    def __init__(self, member: Member | None, local: CallerView, forwarded: bool) -> None:
+    def __init__(self, member: Member | None, local: CallerView, workers: Workers, forwarded: bool) -> None:
+        self._workers = workers
         self._optional_member = member
         self._local = local
         self._requester = local.requester
@@ -52,12 +56,23 @@ class FleetView:
             yield peer
 
     def report(self, seconds: float) -> Report:
+        """The others are asked together, so that the waits for silent ones do not add up."""
+        member, askers = self._member, threading.Semaphore(_REPORTS_AT_ONCE)
         reports, problems = [self._local.report(None, seconds)], []
+
+        def ask(host: FleetHost) -> Report:
+            with askers, member.peer(host, self._requester, _TURN_SECONDS * 4) as peer:
+                return peer.report(seconds=seconds)
+
         with self._turn(_TENANT_LISTINGS):
-            for host in (each for each in self._member.directory.hosts() if each.name != self._member.name):
+            try:
+                others = [each for each in member.directory.hosts() if each.name != member.name]
+            except DirectoryDown as error:
+                cause = f": {error}" if self._requester.operator else ""
+                return of_fleet(reports, [f"the other hosts are left out{cause}"])
+            for host, answer in [(each, self._workers.ahead("report", partial(ask, each))) for each in others]:
                 try:
-                    with self._member.peer(host, self._requester, _TURN_SECONDS * 4) as peer:
-                        reports.append(peer.report(seconds=seconds))
+                    reports.append(answer())
                 except SeamlessError as error:
                     problems.append(
                         f"{host.name} is left out: {error}" if self._requester.operator else "a host is left out"

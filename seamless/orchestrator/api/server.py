@@ -121,7 +121,7 @@ class ApiServer:
                 request = parse_request(connection.read_line())
                 log.debug("uid %d asks for %s", credentials.uid, request.op, extra={"vm": request.vm})
                 view = CallerView(self._service, credentials, request.requester)
-                fleet = FleetView(self._fleet, view, forwarded=request.requester is not None)
+                fleet = FleetView(self._fleet, view, self._workers, forwarded=request.requester is not None)
                 connection.send("result", _route(request, view, fleet, connection))
             except ClientGone:
                 raise
