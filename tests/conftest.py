@@ -1,6 +1,8 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.driving", "tests.leaks", "tests.servers", "tests.soak", "tests.unit.world")
+pytest.register_assert_rewrite(
+    "tests.browser", "tests.driving", "tests.leaks", "tests.servers", "tests.soak", "tests.unit.world"
+)
 
 
 def pytest_addoption(parser):

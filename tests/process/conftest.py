@@ -10,6 +10,7 @@ import pytest
 from seamless.lab import layout
 from seamless.lab.bring_up import bring_up
 from seamless.lab.take_down import take_down
+from tests.browser import browser, installed, log_in  # noqa: F401
 from tests.leaks import assert_nothing_left
 from tests.process.host import DaemonHost
 from tests.process.rootfs import stand_in_root
@@ -28,6 +29,11 @@ def host(bridge_kind):
         host.stop()
     finally:
         take_down()
+
+
+@pytest.fixture(scope="package")
+def api_socket(host):
+    return host.socket
 
 
 @pytest.fixture
