@@ -17,6 +17,7 @@ from seamless.protocol.errors import SeamlessError
 from seamless.protocol.state import MappedFile, Span
 
 _PIECE_BYTES, _BATCH = 16 * PAGE_BYTES, 32
+_STEP_BYTES = 1 << 20
 _POPULATE = 0x8000
 _MOST_SCANNED_BYTES = 16 << 30
 _OWN_SIZES = re.compile(r"\n(?:Anonymous|Swap): .*")
@@ -102,15 +103,18 @@ class AddressSpace:
         return any(page_runs(self._pid, [part], EXCLUSIVE))
 
     def keep(self) -> Iterator[None]:
-        """Write its pages to the file, a piece at each step."""
+        """Write its pages to the file, about a megabyte at each step."""
         private = (flags for area, flags in zip(self.areas, self.flags) if not (area.shared or area.from_kernel))
         if any(map(_UNCOUNTED.intersection, private)):
             raise SeamlessError("it has reserved huge pages, or a device's memory")
         with ProcessMemory(self._pid) as memory, self.file.open("w+b") as file:
+            step_end = 0
             for span, data in self._pieces(memory):
                 file.write(data)
                 self.kept.append(span)
-                yield
+                if (size_bytes := file.tell()) > step_end:
+                    step_end = size_bytes + _STEP_BYTES
+                    yield
             file.flush()
             self._kept_pages = memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | _POPULATE, mmap.PROT_READ))
         self._batches = [Batch(self.kept[at : at + _BATCH]) for at in range(0, len(self.kept), _BATCH)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import struct
 from collections.abc import Iterable, Iterator
@@ -49,6 +50,7 @@ def blank_vitals(tids: Iterable[int], space: AddressSpace, marks: dict[str, int]
     return Vitals(threads, (Rseq(),) * len(threads), bytes(32 * 64), bytes(32), brk)
 
 
+@functools.lru_cache(maxsize=8)  # A draft's are the same at each park.
 def cores(vitals: Vitals) -> tuple[bytes, ...]:
     actions = (vitals.actions[at * 32 : (at + 1) * 32] for at in range(64) if at + 1 not in _KILL_AND_STOP)
     task = {
@@ -87,21 +89,24 @@ def _fpu(state: bytes) -> Message:
 
 
 def mm(space: AddressSpace, marks: dict[str, int], brk: int) -> bytes:
-    return _image(Magic.MM, schemas.GUEST_MM, {**marks, "brk": brk, "vmas": list(_mappings(space))})
+    head = wire.encode(schemas.GUEST_MM, {**marks, "brk": brk})
+    return wire.image(Magic.MM, [b"".join((head, *_mappings(space)))])
 
 
-def _mappings(space: AddressSpace) -> Iterator[Message]:
+def _mappings(space: AddressSpace) -> Iterator[bytes]:
     """Since Linux 6.13 the vDSO's data has a second mapping, which CRIU takes as part of the first."""
     rest = {area.start: area.end for area in space.areas if area.name == "[vvar_vclock]"}
     for area, flags in zip(space.areas, space.flags):
         if not area.shared and area.start not in rest and area.name != "[vsyscall]":
-            yield {**_mapping(area, flags), "end": rest.get(area.end, area.end)}
+            yield _mapping(area, rest.get(area.end, area.end), tuple(flags))
 
 
-def _mapping(area: Area, flags: list[str]) -> Message:
+@functools.lru_cache(maxsize=1024)  # Most are the same at the next park.
+def _mapping(area: Area, end: int, flags: tuple[str, ...]) -> bytes:
     kind = schemas.FILE_PRIVATE if area.inode else schemas.ANONYMOUS | _KINDS.get(area.name, 0)
-    return {
+    mapping = {
         "start": area.start,
+        "end": end,
         "pgoff": area.offset,
         "shmid": 0,
         "fd": -1,
@@ -109,6 +114,7 @@ def _mapping(area: Area, flags: list[str]) -> Message:
         "prot": sum(_PROTECTIONS.get(letter, 0) for letter in area.permissions),
         "flags": sum(_FLAGS.get(flag, 0) for flag in flags),
     }
+    return wire.encode(schemas.GUEST_MM, {"vmas": [mapping]})
 
 
 def pagemap(space: AddressSpace) -> bytes:

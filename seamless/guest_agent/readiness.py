@@ -9,7 +9,7 @@ import stat
 import struct
 from collections.abc import Collection
 
-from seamless.linux import libc, procfs
+from seamless.linux import libc, procfs, ptrace
 from seamless.linux.memory import ProcessMemory
 
 _READ, _POLL, _SELECT, _READV, _RECVFROM, _RECVMSG, _WAIT4, _WAITID, _PSELECT6, _PPOLL = (
@@ -31,6 +31,8 @@ def may_wait_for(pid: int, descriptors: Collection[int]) -> bool:
     if len(procfs.threads(pid)) > 1 or not (call := current_call(pid)):
         return True
     number, first, second, *_ = call
+    if number == ptrace.RESTART_SYSCALL and "poll" in procfs.text(f"/proc/{pid}/wchan"):  # since an earlier freeze
+        number = _POLL
     if number in (_READ, _READV, _RECVFROM, _RECVMSG):
         return first in descriptors
     with ProcessMemory(pid) as memory:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import ctypes
+import functools
 import itertools
 import os
 import re
@@ -55,6 +56,7 @@ class Area:
         return f"/proc/{pid}/map_files/{self.start:x}-{self.end:x}"
 
 
+@functools.lru_cache(maxsize=1024)  # A park reads the same mappings several times, and so does the next.
 def parse_area(line: str) -> Area:
     span, permissions, offset, device, inode, *name = line.split(None, 5)
     start, end = span.split("-")
