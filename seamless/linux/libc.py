@@ -13,6 +13,8 @@ PAGE_BYTES = 4096
 CLONE_NEWTIME = 0x80
 CLONE_NEWNS = 0x20000
 CLONE_NEWUTS = 0x4000000
+CLONE_NEWIPC = 0x8000000
+CLONE_NEWPID = 0x20000000
 CLONE_NEWNET = 0x40000000
 MS_BIND = 0x1000
 MS_REC = 0x4000
@@ -51,6 +53,7 @@ class Call(enum.IntEnum):
     BPF = 321
     RSEQ = 334
     PIDFD_OPEN = 434  # A Python that was built for old kernels has no os.pidfd_open.
+    CLONE3 = 435
     PIDFD_GETFD = 438
     PROCESS_MADVISE = 440
 

@@ -1,5 +1,6 @@
 """Which system calls a copy may make. One runs in the sink only if its effect can be carried home."""
 
+import errno
 import socket
 import struct
 import termios
@@ -33,6 +34,11 @@ QUERIES = ("getsockname", "getpeername", "getsockopt", "ioctl", "fcntl")
 IDENTITY = ("getpid", "gettid", "getppid", "getuid", "geteuid", "getgid", "getegid")
 # Their effect is made again in the original.
 MEMORY = ("brk", "mmap", "munmap", "mremap", "mprotect", "madvise")
+# All that a sink's first process needs to load `sleep`, and then to sleep.
+_FIRST_PROCESS = (
+    *("execve", "openat", "read", "pread64", "fstat", "newfstatat", "close", "brk", "mmap", "mprotect", "munmap"),
+    *("arch_prctl", "set_tid_address", *SLEEPS, "pause", "restart_syscall", "write", "exit_group"),
+)
 
 _SIOCGIFNAME, _SIOCGIFMTU, _SIOCGIFINDEX = 0x8910, 0x8921, 0x8933
 HARMLESS_IOCTLS = (termios.FIONREAD, termios.TIOCOUTQ, _SIOCGIFNAME, _SIOCGIFMTU, _SIOCGIFINDEX)
@@ -48,26 +54,33 @@ FUTEX_COMMAND = ~(FUTEX_PRIVATE | FUTEX_REALTIME)
 _LOAD, _AND, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x54, 0x15, 0x06
 _NUMBER_AT, _ARCHITECTURE_AT, _SECOND_ARGUMENT_AT = 0, 4, 24
 _X86_64 = 0xC000003E
-_ALLOW, _TRACE = 0x7FFF0000, 0x7FF00000
+_ALLOW, _TRACE, _REFUSE = 0x7FFF0000, 0x7FF00000, 0x50000 | errno.ENOSYS
 FOREIGN_ENTRY = 1  # what the filter tells the tracer about a call through the 32-bit entry
 _SET_MODE_FILTER, _ALL_THREADS = 1, 1
 
 
 def seccomp_filter() -> bytes:
     """Whatever it does not allow stops for the tracer. With no tracer such a call fails, and the copy is killed."""
-
-    def allow_if(value: int) -> list[tuple[int, int, int, int]]:
-        return [(_JUMP_IF_EQUAL, 0, 1, value), (_RETURN, 0, 0, _ALLOW)]
-
     program = [(_LOAD, 0, 0, _ARCHITECTURE_AT), (_JUMP_IF_EQUAL, 1, 0, _X86_64)]
     program += [(_RETURN, 0, 0, _TRACE | FOREIGN_ENTRY), (_LOAD, 0, 0, _NUMBER_AT)]
-    program += [step for name in ALWAYS for step in allow_if(NUMBERS[name])]
+    program += [step for name in ALWAYS for step in _allow_if(NUMBERS[name])]
     program += [(_JUMP_IF_EQUAL, 1, 0, NUMBERS["futex"]), (_RETURN, 0, 0, _TRACE)]
     program += [(_LOAD, 0, 0, _SECOND_ARGUMENT_AT), (_AND, 0, 0, ~FUTEX_REALTIME % 2**32)]
     wakes = (operation for operation in FUTEX_OPERATIONS if operation not in FUTEX_WAITS)
-    program += [step for operation in wakes for step in allow_if(operation | FUTEX_PRIVATE)]
+    program += [step for operation in wakes for step in _allow_if(operation | FUTEX_PRIVATE)]
     program += [(_RETURN, 0, 0, _TRACE)]
     return b"".join(struct.pack("HBBI", *step) for step in program)
+
+
+def first_process_filter() -> bytes:
+    program = [(_LOAD, 0, 0, _ARCHITECTURE_AT), (_JUMP_IF_EQUAL, 1, 0, _X86_64)]
+    program += [(_RETURN, 0, 0, _REFUSE), (_LOAD, 0, 0, _NUMBER_AT)]
+    program += [step for name in _FIRST_PROCESS for step in _allow_if(NUMBERS[name])]
+    return b"".join(struct.pack("HBBI", *step) for step in [*program, (_RETURN, 0, 0, _REFUSE)])
+
+
+def _allow_if(value: int) -> list[tuple[int, int, int, int]]:
+    return [(_JUMP_IF_EQUAL, 0, 1, value), (_RETURN, 0, 0, _ALLOW)]
 
 
 def install_filter(address: int, length_bytes: int) -> list[ReplayedCall]:

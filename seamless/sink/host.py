@@ -1,4 +1,4 @@
-"""All that one machine does for sinks: their containers, their files, CRIU's restore and the tracer."""
+"""All that one machine does for sinks: their container, their files, CRIU's restore and the tracer."""
 
 import os
 import shutil
@@ -66,7 +66,7 @@ class SinkHost:
         self.containers.remove(name)
 
     def shared_bytes(self) -> int:
-        return self.tracer.resident_bytes() + self.files.size_bytes()
+        return self.tracer.resident_bytes() + self.files.size_bytes() + self.containers.shared_bytes()
 
     def erase_checkpoints(self) -> None:
         """Those of a process that was killed in the middle of a restore."""

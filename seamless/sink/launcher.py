@@ -1,23 +1,37 @@
-"""Runs CRIU inside a sink, with root's capabilities, which the container itself never has.
-
-This is a program of its own because a process with threads cannot join a mount or time namespace.
-"""
+"""The program that runs CRIU inside a sink, with root's capabilities, which the sink itself never has."""
 
 import os
 import sys
-import time
-from pathlib import Path
 
-from seamless.linux import cgroups, libc
+from seamless.linux import libc
+from seamless.sink import entering
 
-# CRIU's helper processes take the numbers that follow those of the copy it last restored.
-SPARE_PIDS = 100
+_PATH = ("/usr/sbin", "/usr/bin")
+_KERNEL_FACTS = "/run/criu.kdat"
 
 
-def command(sink_pid: int, work_folder: Path, monotonic_ns: int, boottime_ns: int) -> list[str]:
-    """The words to put before CRIU's. The copies' clocks will go on from the guest's."""
-    offsets = (monotonic_ns - time.monotonic_ns(), boottime_ns - time.clock_gettime_ns(time.CLOCK_BOOTTIME))
-    return [sys.executable, "-Pm", __name__, str(sink_pid), str(work_folder), *map(str, offsets)]
+def main(sink_pid: str, cgroups: str, work_folder: str, monotonic_ns: str, boottime_ns: str, *program: str) -> None:
+    """The program's clocks are ahead of this machine's by the two offsets."""
+    kernel_facts = os.open(f"{work_folder}/criu.kdat", os.O_RDWR | os.O_CREAT, 0o600)
+    _shift_clocks(int(monotonic_ns), int(boottime_ns))
+    cgroup = entering.enter(sink_pid, cgroups, ("ipc", "uts", "net", "pid", "mnt"))
+    # CRIU needs a /proc, and room to find out about the kernel.
+    libc.unshare_mounts()
+    for folder in ("/run", "/tmp"):
+        libc.mount("tmpfs", folder, "tmpfs")
+    if known := os.read(kernel_facts, 1 << 20):
+        with open(_KERNEL_FACTS, "wb") as cache:
+            cache.write(known)
+    if not (child := entering.fork(cgroup)):
+        libc.mount("proc", "/proc", "proc")
+        for path in filter(os.path.exists, (f"{folder}/{program[0]}" for folder in _PATH)):
+            os.execve(path, program, {"PATH": ":".join(_PATH)})
+        sys.exit(f"the sink's image has no {program[0]}")
+    status = entering.wait(child)
+    if not known and os.path.exists(_KERNEL_FACTS):
+        with open(_KERNEL_FACTS, "rb") as found:
+            os.pwrite(kernel_facts, found.read(), 0)
+    os._exit(status)
 
 
 def _shift_clocks(monotonic_ns: int, boottime_ns: int) -> None:
@@ -25,41 +39,13 @@ def _shift_clocks(monotonic_ns: int, boottime_ns: int) -> None:
     offsets = {"monotonic": monotonic_ns, "boottime": boottime_ns}
     lines = "".join(f"{clock} {offset // 10**9} {offset % 10**9}\n" for clock, offset in offsets.items())
     try:
-        Path("/proc/self/timens_offsets").write_text(lines)
+        entering.write("/proc/self/timens_offsets", lines)
     except PermissionError:
         sys.exit("the daemon lacks CAP_SYS_TIME, which gives a copy its guest's clock")
     libc.join_namespace("/proc/self/ns/time_for_children")
 
 
-def _run_in_sink(sink_pid: int, kernel_facts: int, program: list[str]) -> int:
-    Path("/proc/self/oom_score_adj").write_text("0")  # The daemon's own would shield a tenant's code from the killer.
-    for cgroup in set(cgroups.cgroups_of(sink_pid).values()):
-        (cgroup / "cgroup.procs").write_text("0")
-    namespaces = [os.open(f"/proc/{sink_pid}/ns/{name}", os.O_RDONLY) for name in ("ipc", "uts", "net", "pid", "mnt")]
-    for namespace in namespaces:
-        libc.syscall(libc.Call.SETNS, namespace, 0)
-    # CRIU needs a /proc that Docker has not masked, and room to find out about the kernel.
-    libc.unshare_mounts()
-    for folder in ("/run", "/tmp"):
-        libc.mount("tmpfs", folder, "tmpfs")
-    cache = Path("/run/criu.kdat")
-    if known := os.read(kernel_facts, 1 << 20):
-        cache.write_bytes(known)
-    if not (child := os.fork()):
-        libc.mount("proc", "/proc", "proc")
-        os.execvpe(program[0], program, {"PATH": "/usr/sbin:/usr/bin"})
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if not known and cache.exists():
-        os.pwrite(kernel_facts, cache.read_bytes(), 0)
-    return status
+if __name__ == "__main__":  # A daemon of the first release calls it so, between an upgrade and its restart.
+    from seamless.linux.cgroups import cgroups_of
 
-
-def main() -> None:
-    sink_pid, work_folder, monotonic_ns, boottime_ns, *program = sys.argv[1:]
-    kernel_facts = os.open(f"{work_folder}/criu.kdat", os.O_RDWR | os.O_CREAT, 0o600)
-    _shift_clocks(int(monotonic_ns), int(boottime_ns))
-    os._exit(_run_in_sink(int(sink_pid), kernel_facts, program))
-
-
-if __name__ == "__main__":
-    main()
+    main(sys.argv[1], "\n".join(map(str, set(cgroups_of(int(sys.argv[1])).values()))), *sys.argv[2:])

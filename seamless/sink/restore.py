@@ -18,12 +18,13 @@ from seamless.linux.programs import ProgramFailed, run
 from seamless.protocol.errors import BadMessage, SeamlessError
 from seamless.protocol.state import BlankSocket, MappedFile, ProcessImage, Snapshot
 from seamless.protocol.tracer import Restored
-from seamless.sink import criu_log, launcher
+from seamless.sink import criu_log, entering, launcher
 from seamless.sink.container import Sink
 from seamless.sink.file_cache import Reader, chunks
 from seamless.sink.rebuild import MOST_THREADS, PAGES_IMAGE, inherited_name, rebuild
 
 _FIRST_PID = 300
+_SPARE_PIDS = 100  # CRIU's helper processes take the numbers that follow those of the copy it last restored.
 _MOST_OPENED = 500
 _MOST_CPUS = 8192
 
@@ -51,7 +52,7 @@ class Restorer:
         if sum(abs(process.pages_bytes) for process in snapshot.processes) > source.limit_bytes:
             raise BadMessage("its checkpoint is larger than `copy_max`")
         kinds = snapshot.blanks or [BlankSocket(each.inode, each.ipv6, bool(each.tcp)) for each in snapshot.sockets]
-        launch = launcher.command(self._sink.pid, self._work_folder, snapshot.monotonic_ns, snapshot.boottime_ns)
+        launch = launch_command(self._sink, self._work_folder, snapshot.monotonic_ns, snapshot.boottime_ns)
         before = set(self._members())
         try:
             with contextlib.ExitStack() as opened:
@@ -100,7 +101,7 @@ class Restorer:
                 descriptors[each.number] = ours.fileno() if ours is not None else stalled if each.stalled else dummy
 
             pid = self._next_pid
-            self._next_pid += min(len(process.cores), MOST_THREADS) + launcher.SPARE_PIDS
+            self._next_pid += min(len(process.cores), MOST_THREADS) + _SPARE_PIDS
             rebuilt = rebuild(process, pid, files, descriptors)
             folder = Path(tempfile.mkdtemp(prefix=f"{self._sink.name}-", dir=self._work_folder))
             opened.callback(shutil.rmtree, folder)  # A checkpoint holds private keys.
@@ -135,6 +136,16 @@ class Restorer:
         except ProgramFailed as error:
             cause = criu_log.explain(error, folder)
             raise SeamlessError(f"criu restore {cause}; `seamless doctor` checks the host") from None
+
+
+def launch_command(sink: Sink, work_folder: Path, monotonic_ns: int, boottime_ns: int) -> list[str]:
+    """The words to put before CRIU's. The copies' clocks will go on from the guest's."""
+    offsets = (monotonic_ns - time.monotonic_ns(), boottime_ns - time.clock_gettime_ns(time.CLOCK_BOOTTIME))
+    with contextlib.suppress(OSError):
+        joined = set(cgroups.cgroups_of(sink.pid).values())
+        if sink.is_alive():
+            return entering.command(launcher.__name__, sink.pid, joined, work_folder, *offsets)
+    raise SeamlessError("its sink ended")
 
 
 def _keep_to_cpus(pid: int, cpus: tuple[int, ...]) -> None:
