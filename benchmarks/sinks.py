@@ -13,16 +13,18 @@ from seamless.lab.bring_up import bring_up
 from seamless.lab.clients import Login
 from seamless.linux import cgroups, procfs
 from seamless.protocol.errors import SeamlessError
+from seamless.sink.limits import SinkCgroups
+from seamless.sink.shared_container import shim_bytes
 from tests.process.host import DaemonHost
 from tests.process.rootfs import stand_in_root
 from tests.process.stand_in import StandIn
-from tests.victims import tracer_pid
+from tests.victims import containers, tracer_pid
 
 _WATCHED, _PARKED, _STEP = 100, 200, 50
 
 
 def _docker_and_sinks() -> dict[str, list[int]]:
-    """dockerd with its containerd, and the shims with all that runs in their containers."""
+    """dockerd with its containerd, and the shim with all that runs in its container."""
     parents = {}
     for pid in procfs.pids():
         with contextlib.suppress(OSError):
@@ -31,10 +33,15 @@ def _docker_and_sinks() -> dict[str, list[int]]:
         layout.service_pid("dockerd"),
         cgroups.hierarchies().get("memory") or cgroups.hierarchies()[cgroups.UNIFIED],
     )
-    inside = [pid for folder in Path(root, layout.CGROUP).glob("?" * 64) for pid in cgroups.members(folder)]
+    folders = Path(root, layout.CGROUP).glob(f"{'?' * 64}/**/")
+    inside = [pid for folder in folders for pid in cgroups.members(folder)]
     shims = {parents[pid] for pid in inside} - set(inside)
     docker = [dockerd, *(pid for pid in parents if parents[pid] == dockerd)]
-    return {"dockerd and containerd": docker, "Docker's shims": list(shims), "copies": inside}
+    return {"dockerd and containerd": docker, "Docker's shim": list(shims), "copies": inside}
+
+
+def _container_bytes() -> int:
+    return sum(SinkCgroups(pid).shared_bytes() + shim_bytes(pid) for pid in containers().values() if pid)
 
 
 def measure(_rounds: int) -> Report:
@@ -63,6 +70,7 @@ def measure(_rounds: int) -> Report:
         for vm in vms[max(0, first - _STEP) : first]:
             vm.park()
         shared = sum(procfs.size_bytes(procfs.fields(f"/proc/{pid}/status")["RssAnon"]) for (pid,) in ours.values())
+        shared += _container_bytes()
         totals_mb.append(round((shared + sum(vm.status().sink_bytes for vm in vms[:first])) / 1e6))
         say(f"{first} parked: {totals_mb[-1]} MB")
     busy = percent_of_a_core(ours | _docker_and_sinks())

@@ -1,11 +1,10 @@
 """What a park may not leave behind on the lab's host."""
 
-import docker
-
 from seamless.lab import layout
 from seamless.linux.programs import run
 from seamless.network.diversion import TAP_PREFIXES
 from tests.driving import eventually
+from tests.victims import sinks
 
 
 def leftovers(bridge_kind):
@@ -13,8 +12,7 @@ def leftovers(bridge_kind):
     links = run(*host, "ip", "-brief", "link").splitlines()
     found = [line.split()[0] for line in links if line.startswith(TAP_PREFIXES)]
     found += run(*host, "find", "/run/seamless", "-name", "*.img").split()
-    with docker.APIClient(layout.DOCKER_HOST, version="auto") as api:
-        found += [container["Names"][0] for container in api.containers(all=True)]
+    found += sinks()
     if bridge_kind == "ovs":
         switch = run(
             *host, "sh", "-c", f"ovs-ofctl dump-flows {layout.BRIDGE}; ovs-ofctl show {layout.BRIDGE}; ovs-vsctl show"

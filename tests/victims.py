@@ -6,7 +6,8 @@ import os
 import docker
 
 from seamless.lab import layout
-from seamless.linux import procfs
+from seamless.linux import cgroups, procfs
+from seamless.sink.limits import SinkCgroups
 
 
 def tracer_pid(run_dir="/run/seamless/process-tier"):
@@ -19,7 +20,34 @@ def tracer_pid(run_dir="/run/seamless/process-tier"):
     return None
 
 
-def sink_pid():
-    with docker.APIClient(layout.DOCKER_HOST, version="auto") as api:
-        (container,) = api.containers()
-        return api.inspect_container(container)["State"]["Pid"]
+def containers(docker_host=layout.DOCKER_HOST):
+    """The PID of each one's first process, by its name. It is 0 for one that does not run."""
+    found = {}
+    with docker.APIClient(docker_host, version="auto") as api:
+        for each in api.containers(all=True):
+            with contextlib.suppress(docker.errors.NotFound):
+                found[each["Names"][0].lstrip("/")] = api.inspect_container(each)["State"]["Pid"]
+    return found
+
+
+def sinks(docker_host=layout.DOCKER_HOST):
+    """The names of those in a shared container, dead ones too, and of the first release's plain containers."""
+    found = []
+    for name, pid in containers(docker_host).items():
+        if not name.startswith("seamless-sinks-"):
+            found.append(name)
+        elif pid:
+            with contextlib.suppress(OSError):
+                found += SinkCgroups(pid).names()
+    return found
+
+
+def sink_pid(docker_host=layout.DOCKER_HOST):
+    """The first process of the only sink."""
+    (name,) = sinks(docker_host)
+    for pid in procfs.named("sleep"):
+        with contextlib.suppress(OSError):
+            is_first = procfs.fields(f"/proc/{pid}/status")["NSpid"].endswith("\t1")
+            if is_first and cgroups.memory_cgroup(pid).name == name:
+                return pid
+    raise AssertionError(f"the sink {name} has ended")

@@ -100,9 +100,9 @@ class SharedContainer:
             raise SeamlessError(f"there is a sink named {name} already") from None
         except (OSError, SeamlessError) as error:
             self.remove_sink(name)
-            cause = (
-                "".join(error.output.splitlines()[-1:]) or error.outcome if isinstance(error, ProgramFailed) else error
-            )
+            cause = str(error)
+            if isinstance(error, ProgramFailed):
+                cause = error.output.strip().rpartition("\n")[2] or error.outcome
             raise SeamlessError(f"its sink did not start: {cause}; `seamless doctor` checks the host") from None
         return pid
 

@@ -6,12 +6,12 @@ import signal
 import socket
 import time
 
-import docker
 import pytest
 
 from seamless.lab import layout
 from seamless.lab.clients import client_bytes_received
 from seamless.linux.programs import run
+from tests import victims
 from tests.driving import ask, eventually, on_client
 from tests.fleet_vm.hosts import HOST1, HOST2, cut_off
 from tests.nftables import dropping
@@ -19,8 +19,7 @@ from tests.vm.real_vm import PATIENT, RealVm
 
 
 def sinks(host):
-    with docker.APIClient(host.docker_host, version="auto") as api:
-        return api.containers(all=True)
+    return victims.sinks(host.docker_host)
 
 
 @contextlib.contextmanager
@@ -81,9 +80,7 @@ def test_a_cut_link_wakes_the_vm_and_the_old_sink_never_answers_again(store, vm)
     assert ask(still, "set colour white") == "stored"
     park_on_host2(vm)
     assert ask(moved, "set colour black") == "stored"
-    (old,) = sinks(HOST2)
-    with docker.APIClient(HOST2.docker_host, version="auto") as api:
-        sink = ("nsenter", f"--target={api.inspect_container(old)['State']['Pid']}", "--net")
+    sink = ("nsenter", f"--target={victims.sink_pid(HOST2.docker_host)}", "--net")
     with cut_off(HOST2):
         assert vm.woke() == "the link to its sink server host2 was lost"
         with pytest.raises(ConnectionResetError):

@@ -19,7 +19,7 @@ from tests.leaks import assert_nothing_left, leftovers
 from tests.process.host import RUN
 from tests.process.points import park_points, wake_points
 from tests.process.traffic import NumberedTraffic
-from tests.victims import sink_pid, tracer_pid
+from tests.victims import sink_pid, sinks, tracer_pid
 
 OFTEN = ("-oServerAliveInterval=1", "-oServerAliveCountMax=15")
 
@@ -189,7 +189,7 @@ def test_a_failed_restore_makes_a_guard_and_the_client_hears_nothing(host, vm):
         for path in cached:
             path.chmod(0o500)
     assert "criu restore ended with status 1" in vm.gateway("python3").reason
-    assert (vm.status().sink_bytes, run("docker", "--host", layout.DOCKER_HOST, "ps", "-q")) == (0, "")
+    assert (vm.status().sink_bytes, sinks()) == (0, [])
     assert " 0% packet loss" in on_client("ping", "-c2", "-i0.2", vm.station.ipv4)
     vm.stays_parked()
     assert ask(link, "n 0") == "0"

@@ -4,7 +4,6 @@ import contextlib
 import socket
 import time
 
-import docker
 import pytest
 
 from seamless.lab import layout, network
@@ -13,6 +12,7 @@ from seamless.linux.programs import ProgramFailed, run
 from seamless.network.replies import solicited_group
 from tests.driving import ask, eventually, probe_often
 from tests.nftables import dropping
+from tests.victims import sinks
 
 CLIENT = network.inside(layout.CLIENT_NETNS)
 
@@ -48,8 +48,7 @@ def test_it_parks_with_no_sink_answers_ping_and_wakes_on_a_connection(bare):
     bare.start_gateway("store.py", "epoll")
     status = bare.park()
     assert (status.guest, status.sink_bytes, len(status.caveats)) == ("none", 0, 2)
-    with docker.APIClient(layout.DOCKER_HOST, version="auto") as api:
-        assert api.containers(all=True) == []
+    assert sinks() == []
     addresses = (bare.station.ipv4, bare.station.ipv6, "198.18.0.222")
     assert all(map(pings, addresses))
     settles(bare)

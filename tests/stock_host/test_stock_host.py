@@ -7,6 +7,7 @@ import time
 import pytest
 
 from seamless.linux.programs import ProgramFailed, run
+from seamless.sink.shared_container import UNUSED_SECONDS
 from tests.driving import eventually
 from tests.stock_host.image import GUEST_ADDRESS, INTERFACE
 from tests.stock_host.machine import SLOW_SECONDS
@@ -138,6 +139,22 @@ def test_an_idle_vm_parks_by_its_policy(operator):
     operator.settle()
 
 
+def test_a_sink_keeps_its_limits_and_its_profile_through_a_reload_of_systemd(operator):
+    login = operator.login()
+    shell = login.run("echo $$")
+    operator.park()
+    operator.run("systemctl daemon-reload")
+    first = operator.run("pgrep -nxf 'sleep infinity'")
+    cgroup = operator.run(f"cut -d: -f3 /proc/{first}/cgroup")
+    assert re.fullmatch(r"/system.slice/docker-\w+.scope/seamless-\w+", cgroup)
+    limits = operator.run(f"cd /sys/fs/cgroup{cgroup}; cat memory.max memory.swap.max pids.max cpu.max ../pids.max")
+    memory, *others = limits.splitlines()
+    assert others == [str(int(memory)), "4096", "100000 100000", "4194304"]
+    assert operator.run(f"cat /proc/{first}/attr/current") == "docker-default (enforce)"
+    assert login.run("echo $$") == shell
+    operator.settle()
+
+
 def test_a_parked_login_outlasts_a_restart_and_an_upgrade(operator, tmp_path):
     run("dpkg-deb", "--raw-extract", package("seamless"), tmp_path / "next")
     run("sed", "-i", "s/^Version: .*/&+next/", tmp_path / "next/DEBIAN/control")
@@ -182,6 +199,7 @@ def test_removing_the_package_wakes_the_vm_and_leaves_nothing_running(operator):
         return operator.run(f"set +e; sleep 5; {left} 2>/dev/null; true")
 
     eventually(lambda: not leftovers(), 180, leftovers)
+    eventually(lambda: not operator.run("sleep 5; ls /var/lib/docker/containers"), UNUSED_SECONDS + 180)
 
 
 def test_the_clients_and_the_agents_packages_run(operator):
