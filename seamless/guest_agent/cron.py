@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import functools
 import os
 import re
 import signal
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import timezone, tzinfo
 from pathlib import Path
 from zoneinfo import ZoneInfo
@@ -45,11 +47,13 @@ _UNLESS_SYSTEMD = re.compile(
     r"! +-[de] +/run/systemd/system\b(?!.*(\belse\b|\|\|))|(?<!! )-[de] +/run/systemd/system[ \]]*\|\|"
 )
 _UNLESS_ANACRON = "test -x /usr/sbin/anacron ||"
+_REMEMBERED_LINES = 1024
+_last_daemon: dict[int, str] = {}
 
 
 def cron_jobs(now: float, root: Path = Path("/")) -> list[Due]:
     """`now` is Unix time. Without a running cron daemon there are no jobs."""
-    pid, daemon = next(iter(running(_DROP_INS, root).items()), (0, ""))
+    pid, daemon = _daemon(root)
     if not daemon:
         return []
     own_zone, lead_seconds = local_zone(root), 0 if _catches_sigchld(pid, root) else LEAD_SECONDS
@@ -68,6 +72,13 @@ def cron_jobs(now: float, root: Path = Path("/")) -> list[Due]:
     return due
 
 
+def _daemon(root: Path) -> tuple[int, str]:
+    """All processes are searched only if the daemon that was found last time is gone."""
+    global _last_daemon
+    _last_daemon = running(_DROP_INS, root, _last_daemon) or running(_DROP_INS, root)
+    return next(iter(_last_daemon.items()), (0, ""))
+
+
 def _next_run(times: CronTimes, now: float, zone: tzinfo, most_minutes: int) -> float | None:
     delays = [60 * minutes for minutes in (*range(0, most_minutes, LOOK_MINUTES), most_minutes)]
     moments = ((times.next_after(now - _STARTING_SECONDS - delay, zone), delay) for delay in delays)
@@ -81,22 +92,26 @@ def tell_the_time(root: Path = Path("/")) -> None:
             os.kill(pid, signal.SIGHUP if daemon == "atd" else signal.SIGCHLD)
 
 
-def running(names: Collection[str], root: Path) -> dict[int, str]:
+def running(names: Collection[str], root: Path, among: Iterable[int] | None = None) -> dict[int, str]:
     """The daemons with these names: not the children in which they run their jobs."""
     found = {}
-    for pid in filter(str.isdecimal, os.listdir(root / "proc")):
+    for pid in filter(str.isdecimal, os.listdir(root / "proc")) if among is None else among:
         with contextlib.suppress(OSError):
             if (name := procfs.text(f"{root}/proc/{pid}/comm").strip()) in names:
-                status = procfs.fields(f"{root}/proc/{pid}/status")
-                if procfs.text(f"{root}/proc/{status['PPid']}/comm").strip() != name:
+                parent = _status(pid, "PPid", root)
+                if procfs.text(f"{root}/proc/{parent}/comm").strip() != name:
                     found[int(pid)] = name
     return found
 
 
 def _catches_sigchld(pid: int, root: Path) -> bool:
     with contextlib.suppress(OSError):
-        return bool(int(procfs.fields(f"{root}/proc/{pid}/status")["SigCgt"], 16) >> signal.SIGCHLD - 1 & 1)
+        return bool(int(_status(pid, "SigCgt", root), 16) >> signal.SIGCHLD - 1 & 1)
     return False
+
+
+def _status(pid: int | str, field: str, root: Path) -> str:
+    return ("\n" + procfs.text(f"{root}/proc/{pid}/status")).partition(f"\n{field}:")[2].split(maxsplit=1)[0]
 
 
 def job_name(path: Path, command: str, root: Path) -> str:
@@ -118,13 +133,23 @@ def _zone(path: Path) -> tzinfo | None:
 def _crontabs(root: Path, daemon: str) -> Iterator[tuple[Path, bool]]:
     """Each with whether its lines name a user."""
     yield root / "etc/crontab", True
-    for path in sorted(root.glob("etc/cron.d/*")):
-        if _DROP_INS[daemon].fullmatch(path.name):
-            yield path, True
+    for name in names_in(f"{root}/etc/cron.d"):
+        if _DROP_INS[daemon].fullmatch(name):
+            yield root / f"etc/cron.d/{name}", True
     for spool in _SPOOLS:
-        for path in sorted(root.glob(f"{spool}/*")):
-            if not path.name.startswith((".", "#", "tmp.")):  # `crontab -e` leaves such drafts.
-                yield path, False
+        for name in names_in(f"{root}/{spool}"):
+            if not name.startswith((".", "#", "tmp.")):  # `crontab -e` leaves such drafts.
+                yield root / f"{spool}/{name}", False
+
+
+def names_in(folder: str) -> list[str]:
+    """Empty if there is no such folder. `Path.glob` costs several times as much."""
+    try:
+        return sorted(os.listdir(folder))
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES):
+            raise
+        return []
 
 
 def lines_of(path: Path) -> list[str]:
@@ -134,6 +159,7 @@ def lines_of(path: Path) -> list[str]:
     return []
 
 
+@functools.lru_cache(_REMEMBERED_LINES)
 def _job(line: str, has_user: bool) -> tuple[CronTimes, str] | None:
     """None for comments, settings, `@reboot` and lines that cron rejects."""
     words = line.removeprefix("-").split()  # cronie does not log a job whose line starts with a dash.
@@ -153,4 +179,4 @@ def does_nothing(command: str, root: Path) -> bool:
     if command.startswith(_UNLESS_ANACRON) and os.access(root / "usr/sbin/anacron", os.X_OK):
         return True
     match = _RUN_PARTS.fullmatch(command)
-    return match is not None and all(path.name.startswith(".") for path in root.glob(f"{match[1]}/*"))
+    return match is not None and all(name.startswith(".") for name in names_in(f"{root}/{match[1]}"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta, tzinfo
@@ -12,6 +13,7 @@ _HORIZON_DAYS = 4 * 366  # reaches the next 29 February
 # cronie picks some times in secret. It makes up for the last five minutes, so a look this often finds any of them.
 LOOK_MINUTES = 4
 _CLOCK_CHANGE = timedelta(hours=1)
+_NEAR_SECONDS = 86400
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,10 @@ class CronTimes:
 
     def next_after(self, moment: float, zone: tzinfo) -> float | None:
         """In Unix time. None for a date that never comes."""
-        start = datetime.fromtimestamp(moment, zone).replace(tzinfo=None) - _CLOCK_CHANGE
+        start = datetime.fromtimestamp(moment, zone).replace(tzinfo=None)
+        before, after = (datetime.fromtimestamp(moment + each, zone) for each in (-_NEAR_SECONDS, _NEAR_SECONDS))
+        if before.utcoffset() != after.utcoffset():
+            start = start.replace(minute=0) - _CLOCK_CHANGE  # A time that the clock has passed may still be to come.
         repeats: list[float] = []
         for local in self._matches_from(start):
             first, second = _instants(local, zone)
@@ -51,16 +56,18 @@ class CronTimes:
         return None
 
     def _matches_from(self, start: datetime) -> Iterator[datetime]:
-        days = (start.date() + timedelta(days=offset) for offset in range(_HORIZON_DAYS))
-        for day in filter(self._runs_on, days):
-            for hour in self.hours:
-                if (day, hour) >= (start.date(), start.hour):
-                    for minute in self.minutes:
-                        yield datetime(day.year, day.month, day.day, hour, minute)
+        first = start.toordinal()
+        for day in filter(self._runs_on, map(date.fromordinal, range(first, first + _HORIZON_DAYS))):
+            since = (start.hour, start.minute) if day.toordinal() == first else (0, 0)
+            for hour in self.hours[bisect_left(self.hours, since[0]) :]:
+                for minute in self.minutes[bisect_left(self.minutes, since[1]) if hour == since[0] else 0 :]:
+                    yield datetime(day.year, day.month, day.day, hour, minute)
 
     def _runs_on(self, day: date) -> bool:
-        matches = (day.day in self.days, day.isoweekday() % 7 in self.weekdays)
-        return day.month in self.months and (any(matches) if self.either_day else all(matches))
+        if day.month not in self.months:
+            return False
+        by_date, by_weekday = day.day in self.days, day.isoweekday() % 7 in self.weekdays
+        return (by_date or by_weekday) if self.either_day else (by_date and by_weekday)
 
 
 def _instants(local: datetime, zone: tzinfo) -> tuple[float, float]:

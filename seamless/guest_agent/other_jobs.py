@@ -21,10 +21,10 @@ _RUNS_ANACRON = re.compile(r"anacron\.timer$|/etc/cron\.d/(anacron|0hourly): ")
 
 def at_jobs(now: float, root: Path = Path("/")) -> Iterator[Due]:
     waiting = [
-        (path, name)
+        (root / spool / file, name)
         for spool in _AT_SPOOLS
-        for path in root.glob(f"{spool}/*")
-        if (name := _AT_FILE.fullmatch(path.name))
+        for file in cron.names_in(f"{root}/{spool}")
+        if (name := _AT_FILE.fullmatch(file))
     ]
     for path, name in waiting if waiting and cron.running(("atd",), root) else ():
         with contextlib.suppress(FileNotFoundError):
@@ -35,13 +35,15 @@ def at_jobs(now: float, root: Path = Path("/")) -> Iterator[Due]:
 
 def anacron_jobs(now: float, others: Iterable[Due], root: Path = Path("/")) -> Iterator[Due]:
     """anacron is no daemon. A job is due when its day has come and one of the `others` next runs anacron."""
-    table, zone = root / "etc/anacrontab", cron.local_zone(root)
     start = min(
         (each for each in others if _RUNS_ANACRON.match(each.name)), key=lambda each: each.in_seconds, default=None
     )
+    if start is None:
+        return
+    table, zone = root / "etc/anacrontab", cron.local_zone(root)
     for job in filter(None, map(_ANACRON_LINE.fullmatch, cron.lines_of(table))):
         period, stamp, command = job.groups()
-        if start and not cron.does_nothing(command, root):
+        if not cron.does_nothing(command, root):
             day = _last_run(root / "var/spool/anacron" / stamp) + timedelta(_days(period))
             seconds = max(start.in_seconds, datetime.combine(day, time(), zone).timestamp() - now)
             yield Due("cron", cron.job_name(table, command, root), seconds, start.lead_seconds)

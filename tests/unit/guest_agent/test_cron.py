@@ -97,6 +97,15 @@ def test_all_crontabs_are_read_if_cron_runs(tmp_path: Path) -> None:
     assert seconds_by_name(tmp_path, NOW + 31)["/etc/crontab: first --now"] == 0
 
 
+def test_a_changed_crontab_and_a_cron_that_stops_or_starts_anew_are_seen(tmp_path: Path) -> None:
+    write(tmp_path, {**daemon("cron"), "etc/crontab": "21 10 * * * root a\n"})
+    assert seconds_by_name(tmp_path) == {"/etc/crontab: a": 30}
+    write(tmp_path, {"proc/7/comm": "another\n", "etc/crontab": "22 10 * * * root a\n"})
+    assert seconds_by_name(tmp_path) == {}
+    write(tmp_path, {"proc/8/comm": "cron\n", "proc/8/status": daemon("cron")["proc/7/status"]})
+    assert seconds_by_name(tmp_path) == {"/etc/crontab: a": 90}
+
+
 def test_an_empty_directory_of_jobs_is_no_reason_to_wake(tmp_path: Path) -> None:
     crontab = "17 * * * * root cd / && run-parts --report /etc/cron.hourly\n"
     write(tmp_path, {**daemon("cron"), "etc/crontab": crontab, "etc/cron.hourly/.placeholder": ""})
