@@ -158,7 +158,7 @@ _ALARM = _Alarm(_SCHEDULER)
 
 
 def read_schedule() -> Schedule:
-    """The next run of each cron job, systemd timer and lease renewal, soonest first. Runs `systemctl` once.
+    """The next run of each cron job, systemd timer and lease renewal, soonest first.
 
     Raises `SeamlessError` if systemd does not answer: a partial schedule would let the VM sleep through a job.
     """

@@ -6,24 +6,35 @@ import contextlib
 import itertools
 import logging
 import math
+import os
 import pwd
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
+from seamless.guest_agent.cron import names_in
 from seamless.guest_agent.real_time import Parks
+from seamless.linux import dbus, procfs
 from seamless.linux.programs import run
 from seamless.linux.systemd import environment_for_children
-from seamless.protocol.errors import SeamlessError
+from seamless.protocol.errors import BadMessage, SeamlessError
+from seamless.protocol.patience import Patience
 
 _log = logging.getLogger(__name__)
-_PROPERTIES = "Id,Unit,SubState,NextElapseUSecRealtime,NextElapseUSecMonotonic,LastTriggerUSecMonotonic,TimersMonotonic"
+_SYSTEM_SECONDS, _USER_SECONDS = 20, 5
+_LIST = dbus.Method(
+    b"org.freedesktop.systemd1.Manager",
+    b"ListUnitsByPatterns",
+    b"asas",
+    dbus.strings(b"waiting", b"running"),
+    dbus.strings(b"*.timer"),
+)
+_GET = dbus.Method(b"org.freedesktop.DBus.Properties", b"GetAll", b"s", dbus.string(b"org.freedesktop.systemd1.Timer"))
+_NEVER = 2**64 - 1
+_UNIT_NAME = re.compile(rb"[!-~]{0,255}")
 _USERS_FOLDERS = (".config/systemd/user", ".local/share/systemd/user")
-_TRIGGER = re.compile(r"^TimersMonotonic=\{ (\w+)=(.+?) ; next_elapse=(.+?) \}", re.MULTILINE)
-_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
 _SPAN_PART = re.compile(r"([\d.]+)(y|month|w|d|h|min|ms|us|μs|s)")
 _UNIT_SECONDS = {
     "y": 31557600,
@@ -84,26 +95,70 @@ class Timer:
 
 
 def active_timers(root: Path = Path("/")) -> list[Timer]:
-    show = ("show", f"--property={_PROPERTIES}", "*.timer")
-    timers = parse_timers(_systemctl("", *show))
+    """The timers that wait or whose units run."""
+    timers = _ask(root / "run/systemd/private", os.geteuid())
     for user in _users_with_timers(root):
         try:
-            timers += parse_timers(_systemctl(user, *show), user)
-        except (SeamlessError, KeyError) as error:  # One user's trouble must not keep a lease from being renewed.
-            _log.warning("the timers of %s cannot be read: %s", user, error)
+            timers += _ask(root / f"run/user/{user.pw_uid}/systemd/private", user.pw_uid, user.pw_name)
+        except SeamlessError as error:  # One user's trouble must not keep a lease from being renewed.
+            _log.warning("the timers of %s cannot be read: %s", user.pw_name, error)
     return timers
 
 
-def _users_with_timers(root: Path) -> Iterator[str]:
-    """Asking a manager takes a while, so only those are asked that have a timer's file, apart from the packages'."""
-    for manager in root.glob("run/user/*/systemd"):
+def _ask(path: Path, uid: int, user: str = "") -> list[Timer]:
+    patience = Patience(_USER_SECONDS if user else _SYSTEM_SECONDS, lambda: procfs.is_at_work((1,)))
+    with dbus.connect(path, uid, patience) as manager:
+        (listed,) = manager.call(_LIST, [b"/org/freedesktop/systemd1"], b"a(ssssssouso)")
+        units = dbus.structs(listed, "ssssssouso")  # The first is the unit's name, and the seventh its path.
+        replies = manager.call(_GET, [unit[6] for unit in units], b"a{sv}")
+        return [_timer(_unit_name(unit[0]), reply, user) for unit, reply in zip(units, replies)]
+
+
+def _timer(name: str, properties: bytes, user: str) -> Timer:
+    unit = _unit_name(dbus.property_of(properties, b"Unit", b"s"))
+    calendar = dbus.property_of(properties, b"NextElapseUSecRealtime", b"t")
+    monotonic = dbus.property_of(properties, b"NextElapseUSecMonotonic", b"t")
+    last_trigger = _seconds(dbus.property_of(properties, b"LastTriggerUSecMonotonic", b"t"))
+    calendar_at = _seconds(calendar) // 1 or math.inf
+    recurs = calendar_at < math.inf
+    countdowns = []
+    for setting, span, elapse in dbus.property_of(properties, b"TimersMonotonic", b"a(stt)"):
+        repeats = setting.startswith(b"OnUnit")
+        recurs |= repeats
+        if _seconds(elapse) > last_trigger:
+            countdowns.append(Countdown(_seconds(elapse) - _seconds(span), _seconds(span), repeats))
+    # The state in the list may be out of date by now. A timer that waits has 0 for a deadline that it lacks.
+    if calendar == monotonic == _NEVER:
+        return Timer(name, unit, math.inf, math.inf, (), recurs, user, last_trigger)
+    return Timer(name, unit, calendar_at, _seconds(monotonic) or math.inf, tuple(countdowns), recurs, user)
+
+
+def _seconds(microseconds: int) -> float:
+    """0 for what is not set."""
+    return 0 if microseconds == _NEVER else microseconds / 1e6
+
+
+def _unit_name(name: bytes) -> str:
+    if not _UNIT_NAME.fullmatch(name):
+        raise BadMessage(f"{name[:40]!r} is no unit's name")
+    return name.decode()
+
+
+def _users_with_timers(root: Path) -> Iterator[pwd.struct_passwd]:
+    """Those whose manager runs and who have a timer's file, apart from the packages'."""
+    for uid in names_in(f"{root}/run/user"):
         with contextlib.suppress(KeyError, ValueError, OSError):
-            user = pwd.getpwuid(int(manager.parent.name))
-            homes = (root / user.pw_dir.lstrip("/") / folder for folder in _USERS_FOLDERS)
-            folders = (manager, root / "etc/systemd/user", *homes)
-            files = itertools.chain(*(folder.glob(each) for folder in folders for each in ("*.timer", "*/*.timer")))
-            if (manager / "private").is_socket() and any(files):
-                yield user.pw_name
+            user, manager = pwd.getpwuid(int(uid)), f"{root}/run/user/{uid}/systemd"
+            homes = (f"{root}/{user.pw_dir}/{folder}" for folder in _USERS_FOLDERS)
+            folders = (manager, f"{root}/etc/systemd/user", *homes)
+            if os.path.lexists(f"{manager}/private") and any(map(_has_timer_file, folders)):
+                yield user
+
+
+def _has_timer_file(folder: str) -> bool:
+    names = names_in(folder)
+    below = (each for name in names for each in names_in(f"{folder}/{name}"))
+    return any(name.endswith(".timer") for name in itertools.chain(names, below))
 
 
 def start_units(user: str, *units: str) -> None:
@@ -114,48 +169,16 @@ def stop_timer(timer: Timer) -> None:
     _systemctl(timer.user, "stop", "--no-block", "--", timer.name)
 
 
-def parse_timers(shown: str, user: str = "") -> list[Timer]:
-    """The timers that wait or whose units run, from the output of `systemctl show` in UTC."""
-    timers = []
-    for block in shown.split("\n\n"):
-        values = dict(line.split("=", 1) for line in block.splitlines() if "=" in line)
-        if values.get("SubState") not in ("waiting", "running"):
-            continue
-        last_trigger = span_seconds(values.get("LastTriggerUSecMonotonic", ""))
-        calendar_at = _unix_time(values.get("NextElapseUSecRealtime", ""))
-        recurs = calendar_at < math.inf
-        countdowns = []
-        for setting, span, elapse in _TRIGGER.findall(block):
-            repeats = setting.startswith("OnUnit")
-            recurs |= repeats
-            if span_seconds(elapse) > last_trigger:
-                countdowns.append(Countdown(span_seconds(elapse) - span_seconds(span), span_seconds(span), repeats))
-        monotonic_at = span_seconds(values.get("NextElapseUSecMonotonic", "")) or math.inf
-        if values["SubState"] == "running":
-            timers.append(Timer(values["Id"], values["Unit"], math.inf, math.inf, (), recurs, user, last_trigger))
-        else:
-            timers.append(
-                Timer(values["Id"], values["Unit"], calendar_at, monotonic_at, tuple(countdowns), recurs, user)
-            )
-    return timers
-
-
 def _systemctl(user: str, *arguments: str) -> str:
-    # systemd 247 cannot print Unix times, and the abbreviations of other zones are ambiguous.
-    environment = {**environment_for_children(), "TZ": "UTC", "LC_ALL": "C"}
+    environment = {**environment_for_children(), "LC_ALL": "C"}
     if not user:
-        return run("systemctl", *arguments, timeout=20, env=environment)
+        return run("systemctl", *arguments, timeout=_SYSTEM_SECONDS, env=environment)
     account = pwd.getpwnam(user)
     environment["XDG_RUNTIME_DIR"] = f"/run/user/{account.pw_uid}"
     rights: dict[str, Any] = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": ()}
-    return run("systemctl", "--user", *arguments, timeout=5, env=environment, **rights)
+    return run("systemctl", "--user", *arguments, timeout=_USER_SECONDS, env=environment, **rights)
 
 
 def span_seconds(span: str) -> float:
     """Of a span such as `2d 5h 14.136440s`; 0 for `infinity`, which also means that it is not set."""
     return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in _SPAN_PART.findall(span))
-
-
-def _unix_time(text: str) -> float:
-    match = _TIMESTAMP.search(text)
-    return datetime.fromisoformat(match[0]).replace(tzinfo=timezone.utc).timestamp() if match else math.inf

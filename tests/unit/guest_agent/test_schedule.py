@@ -6,6 +6,7 @@ import signal
 import socket
 import struct
 import threading
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,14 +16,19 @@ import pytest
 from seamless.guest_agent import dhcp, schedule, timers
 from seamless.guest_agent.real_time import Park, Parks
 from seamless.linux.address_lifetimes import Address, ipv4_addresses, parse_address
+from tests.unit.fake_systemd import FakeSystemd, FakeTimer
+
+
+def usec(span: str) -> int:
+    return round(timers.span_seconds(span) * 1e6)
 
 
 class Guest:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, systemd: FakeSystemd) -> None:
         self.root = root
+        self.systemd = systemd
         self.monotonic = 1000.0
         self.wall = datetime(2025, 1, 15, 10, tzinfo=UTC).timestamp()
-        self.shown = ""
         self.addresses: list[Address] = []
         self.commands: list[str] = []
 
@@ -32,8 +38,6 @@ class Guest:
         return schedule.Scheduler(self.root)
 
     def program(self, *words: str, **_options: object) -> str:
-        if words[1] == "show":
-            return self.shown
         self.commands.append(" ".join(word for word in words if not word.startswith("--")))
         return ""
 
@@ -42,10 +46,8 @@ class Guest:
         (self.root / name).write_text(text)
 
     def timer(self, own: str, *triggers: tuple[str, str, str], last: str = "0") -> None:
-        self.shown = "Unit=job.service\n"
-        self.shown += "".join(f"TimersMonotonic={{ {a}={b} ; next_elapse={c} }}\n" for a, b, c in triggers)
-        self.shown += f"NextElapseUSecRealtime=\nNextElapseUSecMonotonic={own}\nLastTriggerUSecMonotonic={last}\n"
-        self.shown += "Id=job.timer\nSubState=waiting\n"
+        settings = tuple((setting, usec(span), usec(elapse)) for setting, span, elapse in triggers)
+        self.systemd.timers = [FakeTimer("job.timer", monotonic=usec(own), last_trigger=usec(last), triggers=settings)]
 
     def run_for(self, seconds: float) -> None:
         self.monotonic += seconds
@@ -60,8 +62,14 @@ class Guest:
 
 
 @pytest.fixture
-def guest(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Guest:
-    guest = Guest(tmp_path)
+def systemd(tmp_path: Path) -> Iterator[FakeSystemd]:
+    with FakeSystemd(tmp_path / "run/systemd/private") as manager:
+        yield manager
+
+
+@pytest.fixture
+def guest(tmp_path: Path, systemd: FakeSystemd, monkeypatch: pytest.MonkeyPatch) -> Guest:
+    guest = Guest(tmp_path, systemd)
     guest.write("proc/1/comm", "systemd\n")
     guest.write("run/systemd/system/x")
     monkeypatch.setattr(schedule, "time", SimpleNamespace(time=lambda: guest.wall, monotonic=lambda: guest.monotonic))
@@ -72,11 +80,8 @@ def guest(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Guest:
 
 
 def test_calendar_timers_are_left_to_systemd(guest: Guest) -> None:
-    guest.shown = (
-        "Unit=a.service\nNextElapseUSecRealtime=Wed 2025-01-15 11:00:00 UTC\nNextElapseUSecMonotonic=0\n"
-        "Id=a.timer\nSubState=waiting\n\n"
-        "Unit=b.service\nNextElapseUSecRealtime=n/a\nNextElapseUSecMonotonic=infinity\nId=b.timer\nSubState=dead\n"
-    )
+    eleven = int(datetime(2025, 1, 15, 11, tzinfo=UTC).timestamp()) * 10**6
+    guest.systemd.timers = [FakeTimer("a.timer", calendar=eleven), FakeTimer("b.timer", "dead")]
     assert guest.due() == {"a.timer": 3600}
     guest.park_for(4000)
     assert guest.scheduler.do_chores() == math.inf
@@ -85,7 +90,8 @@ def test_calendar_timers_are_left_to_systemd(guest: Guest) -> None:
 
 def test_systemd_s_time_spans(guest: Guest) -> None:
     guest.timer("1y 1month 1w 2d 5h 51min 998.368ms")
-    assert timers.active_timers()[0].monotonic_at == pytest.approx(31557600 + 2629800 + 9 * 86400 + 21060.998368)
+    (timer,) = timers.active_timers(guest.root)
+    assert timer.monotonic_at == pytest.approx(31557600 + 2629800 + 9 * 86400 + 21060.998368)
 
 
 def test_a_repeating_timer_counts_parked_time_and_runs_once(guest: Guest) -> None:
@@ -156,7 +162,7 @@ def test_a_lease_that_networkd_keeps_as_a_permanent_address_is_due_too(guest: Gu
 
 
 def test_a_unit_that_its_timer_has_just_triggered_is_still_due(guest: Guest) -> None:
-    guest.shown = "Unit=a.service\nLastTriggerUSecMonotonic=16min 39s\nId=a.timer\nSubState=running\n"
+    guest.systemd.timers = [FakeTimer("a.timer", "running", last_trigger=usec("16min 39s"))]
     assert guest.due() == {"a.timer": 0}
     guest.run_for(10)
     assert guest.due() == {}
@@ -164,7 +170,7 @@ def test_a_unit_that_its_timer_has_just_triggered_is_still_due(guest: Guest) -> 
 
 def test_updates_are_started_only_in_a_guest_that_was_parked_within_a_day(guest: Guest) -> None:
     names = ("apt-daily", "apt-daily-upgrade", "backup")
-    guest.shown = "\n".join(f"Unit={name}.service\nId={name}.timer\nSubState=waiting\n" for name in names)
+    guest.systemd.timers = [FakeTimer(f"{name}.timer") for name in names]
     guest.scheduler.start_updates()
     guest.park_for(100)
     guest.scheduler.start_updates()
