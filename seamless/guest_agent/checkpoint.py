@@ -49,6 +49,7 @@ class Checkpointing:
             self._bystanders = set(procfs.pids()) - set(self._pids)
             self._holders = self._find_holders(None)
             self._ignored = self._pending()
+            self._polls = {pid: readiness.current_poll(pid) for pid in self._pids}
 
     @contextlib.contextmanager
     def _or_else_thaw(self) -> Iterator[None]:
@@ -155,9 +156,8 @@ class Checkpointing:
             found.append(Descriptor(number, inode * (inode in self._holders), watches, inode in self._group.stalled))
         return tuple(found)
 
-    @staticmethod
-    def _waits(pid: int, descriptors: tuple[Descriptor, ...]) -> bool:
-        return readiness.may_wait_for(pid, [each.number for each in descriptors if each.socket])
+    def _waits(self, pid: int, descriptors: tuple[Descriptor, ...]) -> bool:
+        return readiness.may_wait_for(pid, [each.number for each in descriptors if each.socket], self._polls[pid])
 
     def _waiting(self) -> dict[int, tuple[Descriptor, ...]]:
         """The processes that need a copy, with their descriptors."""

@@ -26,13 +26,21 @@ def current_call(tid: int) -> list[int]:
     return [int(word, 0) for word in words[:7]] if len(words) > 7 else []
 
 
-def may_wait_for(pid: int, descriptors: Collection[int]) -> bool:
-    """False only if the process is certainly waiting for something else, as an SSH login's monitor is."""
+def current_poll(pid: int) -> list[int]:
+    """The arguments of the `poll` that it sleeps in, even if an earlier freeze has had the kernel restart that."""
+    number, *arguments = current_call(pid) or [0]
+    is_restarted = number == ptrace.RESTART_SYSCALL and "poll" in procfs.text(f"/proc/{pid}/wchan")
+    return arguments if number == _POLL or is_restarted else []
+
+
+def may_wait_for(pid: int, descriptors: Collection[int], earlier_poll: list[int]) -> bool:
+    """False only if the process is certainly waiting for something else, as an SSH login's monitor is.
+
+    A frozen process does not show which call was restarted, so that is known from its `earlier_poll`.
+    """
     if len(procfs.threads(pid)) > 1 or not (call := current_call(pid)):
         return True
-    number, first, second, *_ = call
-    if number == ptrace.RESTART_SYSCALL and "poll" in procfs.text(f"/proc/{pid}/wchan"):  # since an earlier freeze
-        number = _POLL
+    number, first, second, *_ = [_POLL, *earlier_poll] if call == [ptrace.RESTART_SYSCALL, *earlier_poll] else call
     if number in (_READ, _READV, _RECVFROM, _RECVMSG):
         return first in descriptors
     with ProcessMemory(pid) as memory:

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from seamless.guest_agent import clocksource, graft, groups, login_notice, park_request, priority, user_server
 from seamless.guest_agent.requests import Requests
 from seamless.linux import procfs, systemd
+from seamless.linux.libc import PAGE_BYTES
 from seamless.protocol import framing, guest, idle
 from seamless.protocol.errors import BadMessage
 from seamless.protocol.guest import ABANDONED_SECONDS
@@ -22,6 +23,7 @@ from seamless.protocol.patience import STRETCH
 
 log = logging.getLogger(__name__)
 _REQUEST_LIMIT_BYTES = 1 << 31
+_READ_BYTES, _MOST_PIECES = 1 << 16, 256
 _STALLED_FRAME_SECONDS = 2
 _TICK_SECONDS = 5
 _STUCK_SECONDS = 45
@@ -77,7 +79,7 @@ class _Server:
             if not select.select([channel], [], [], _STALLED_FRAME_SECONDS if reader.mid_frame else patience)[0]:
                 reader.reset()
                 continue
-            data = os.read(channel, 1 << 16)
+            data = _read_all(channel)
             if not data:
                 return
             for frame in reader.feed(data):
@@ -93,6 +95,15 @@ def _is_at_work() -> bool:
     """Of the main thread, and of the programs that it waits for."""
     pid, *descendants = procfs.family(os.getpid())
     return procfs.thread_is_at_work(pid) or procfs.is_at_work(descendants)
+
+
+def _read_all(channel: int) -> bytes:
+    """A serial port gives one page at a time."""
+    pieces = [os.read(channel, _READ_BYTES)]
+    with contextlib.suppress(BlockingIOError):
+        while len(pieces[-1]) == PAGE_BYTES and len(pieces) < _MOST_PIECES:
+            pieces.append(os.read(channel, _READ_BYTES))
+    return b"".join(pieces)
 
 
 def _write(channel: int, data: bytes) -> None:

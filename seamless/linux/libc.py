@@ -49,6 +49,7 @@ class Call(enum.IntEnum):
     INOTIFY_INIT1 = 294
     SETNS = 308
     PROCESS_VM_READV = 310
+    PROCESS_VM_WRITEV = 311
     SECCOMP = 317
     BPF = 321
     RSEQ = 334

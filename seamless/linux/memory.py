@@ -23,6 +23,9 @@ _PRESENT, _SWAPPED, _FILE, _GUARD, _EXCLUSIVE = 0x80, 0x40, 0x20, 0x04, 0x01
 RESIDENT = bytes(bool(top & _PRESENT) for top in range(256))
 PRIVATE = bytes(bool(top & (_PRESENT | _SWAPPED)) and not top & (_FILE | _GUARD) for top in range(256))
 EXCLUSIVE = bytes(bool(top & (_EXCLUSIVE | _SWAPPED)) for top in range(256))
+# The page of zeros is neither. It costs nothing, and stays mapped for good.
+BACKED = bytes(bool(top & _PRESENT and top & (_FILE | _EXCLUSIVE)) for top in range(256))
+SHARED = bytes(bool(top & _PRESENT and not top & _EXCLUSIVE) for top in range(256))
 _RUN = re.compile(b"\x01+")
 _PAGES_AT_ONCE = 1 << 18
 _FRAME_MASK = (1 << 55) - 1
@@ -113,7 +116,7 @@ class ProcessMemory:
 
 
 def page_runs(pid: int, areas: list[Area], which: bytes) -> Iterator[tuple[int, int]]:
-    """Start and end of each run of pages that are `RESIDENT`, or `PRIVATE` or `EXCLUSIVE` to the process."""
+    """Start and end of each run of pages that are of a kind above, such as `RESIDENT`."""
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
         for area in areas:
             if area.from_kernel:

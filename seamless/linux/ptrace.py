@@ -134,11 +134,18 @@ def _register_set(request: int, tid: int, kind: int, data: bytes) -> bytes:
     return buffer.raw[: vector[1]]
 
 
+_fpu_shape: list[tuple[int, int]] = []  # This CPU's kind of register set and its size, once they are known.
+
+
 def _fpu(tid: int) -> bytes:
+    if _fpu_shape:
+        return _register_set(_GETREGSET, tid, _fpu_shape[0][0], bytes(_fpu_shape[0][1]))
     try:
-        return _register_set(_GETREGSET, tid, _NT_X86_XSTATE, bytes(_FPU_BUFFER_BYTES))
+        kind, state = _NT_X86_XSTATE, _register_set(_GETREGSET, tid, _NT_X86_XSTATE, bytes(_FPU_BUFFER_BYTES))
     except OSError:  # A CPU without XSAVE.
-        return _register_set(_GETREGSET, tid, _NT_PRFPREG, bytes(_FXSAVE_BYTES))
+        kind, state = _NT_PRFPREG, _register_set(_GETREGSET, tid, _NT_PRFPREG, bytes(_FXSAVE_BYTES))
+    _fpu_shape.append((kind, len(state)))
+    return state
 
 
 def _avx_512_part(state: bytes) -> slice:

@@ -3,18 +3,21 @@
 import contextlib
 import errno
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from seamless.linux import cgroups, procfs
+from seamless.linux.libc import PAGE_BYTES
 from seamless.protocol.errors import Refused
+from seamless.swap_suspend import pages
 
 _MIB = 1 << 20
 _STEP_BYTES = 64 * _MIB
 _FRUITLESS_STEPS, _FRUITLESS_STEPS_FAR_OFF = 4, 9  # Reclaim can stall for a second or two.
 _FAR_OFF_BYTES = 36 * _MIB  # Page tables stay, and grow with the guest.
 _WRITEBACK_SECONDS = 0.05  # A page can be freed only once the disk has it.
+_MOST_WRITEBACK_SECONDS, _LOOK_SECONDS = 2, 0.003
 _V1_LIMIT, _V1_OOM = "memory.limit_in_bytes", "memory.oom_control"
 _ZSWAP_LIMIT, _SWAPPED = "memory.zswap.max", "memory.swap.current"
 _SWAPPINESS, _WITH_SWAP = Path("/proc/sys/vm/swappiness"), " swappiness=60"
@@ -90,8 +93,40 @@ class Cap:
             proceed()
             self.squeeze_once(max(target_bytes, charged - _STEP_BYTES))
             fruitless = fruitless + 1 if self.charged_bytes() > lowest - _MIB else 0
-            time.sleep(fruitless * _WRITEBACK_SECONDS)
+            if fruitless:
+                self._await_disk(fruitless * _WRITEBACK_SECONDS, proceed)
             lowest = min(lowest, self.charged_bytes())
+
+    def squeeze_to_pages(self, pid: int, kept: Collection[int], floor_bytes: int, proceed: Callable[[], None]) -> None:
+        """Take all but these pages. The kernel may take some of them too, and no other page stays in their place."""
+        try:
+            self._bypass_zswap()
+            pages.page_out_all_but(pid, kept, proceed)
+        finally:
+            self.lift()
+        self._await_disk(0, proceed)
+        for _ in range(_FRUITLESS_STEPS):
+            self.squeeze(floor_bytes + min(len(kept) * PAGE_BYTES, _anonymous_bytes(pid)), proceed)
+
+    def _await_disk(self, least_seconds: float, proceed: Callable[[], None]) -> None:
+        started = time.monotonic()
+        while (seconds := time.monotonic() - started) < least_seconds or (
+            seconds < _MOST_WRITEBACK_SECONDS and self._writeback_bytes() > _MIB // 2
+        ):
+            proceed()
+            time.sleep(_LOOK_SECONDS)
+
+    def _writeback_bytes(self) -> int:
+        try:
+            counts = cgroups.statistics(Path(self.cgroup))
+        except OSError:
+            return 0
+        return counts.get("file_writeback", counts.get("total_writeback", 0))
+
+    def _bypass_zswap(self) -> None:
+        """Its pool is RAM, and is charged to the VM."""
+        if _ZSWAP_LIMIT in self.limits:
+            Path(self.cgroup, _ZSWAP_LIMIT).write_text("0")
 
     def squeeze_once(self, target_bytes: int) -> None:
         try:
@@ -105,8 +140,7 @@ class Cap:
 
     def _reclaim_to(self, size_bytes: int, charged_bytes: int) -> None:
         cgroup = Path(self.cgroup)
-        if _ZSWAP_LIMIT in self.limits:  # Its pool is RAM, and is charged to the VM.
-            (cgroup / _ZSWAP_LIMIT).write_text("0")
+        self._bypass_zswap()
         if _V1_LIMIT in self.limits:
             (cgroup / _V1_OOM).write_text("1")  # At the limit QEMU waits for the lift instead of being killed.
             (cgroup / _V1_LIMIT).write_text(str(size_bytes))
@@ -120,6 +154,14 @@ class Cap:
         for name, value in self.limits.items():
             with contextlib.suppress(FileNotFoundError):
                 Path(self.cgroup, name).write_text(value)
+
+
+def _anonymous_bytes(pid: int) -> int:
+    try:
+        status = procfs.fields(f"/proc/{pid}/status")
+        return sum(procfs.size_bytes(status[name]) for name in ("RssAnon", "RssShmem"))
+    except (OSError, KeyError):  # The VM has ended.
+        return 0
 
 
 def _setting(path: Path) -> str:

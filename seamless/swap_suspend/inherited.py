@@ -14,9 +14,9 @@ from collections.abc import Callable
 from seamless.hypervisor.ram_file import ram_area
 from seamless.linux import libc
 from seamless.linux.libc import PAGE_BYTES
-from seamless.swap_suspend.working_set import read_back
+from seamless.swap_suspend.pages import PAGE_OUT, read_back
 
-_PAGE_OUT, _POPULATE_READ = 21, 22
+_POPULATE_READ = 22
 _STEP_BYTES = 32 << 20
 _RESIDENT = re.compile(b"\1+")
 
@@ -32,8 +32,8 @@ def page_out(pid: int, ram_bytes: int, proceed: Callable[[], None]) -> None:
             with mmap.mmap(file.fileno(), size_bytes, offset=offset) as piece:
                 for run in _RESIDENT.finditer(_residence(piece)):
                     piece.madvise(_POPULATE_READ, run.start() * PAGE_BYTES, len(run[0]) * PAGE_BYTES)
-                piece.madvise(_PAGE_OUT)
-            read_back(pid, [array("Q", (area.start + offset, size_bytes))], _PAGE_OUT)
+                piece.madvise(PAGE_OUT)
+            read_back(pid, [array("Q", (area.start + offset, size_bytes))], PAGE_OUT)
 
 
 def _residence(piece: mmap.mmap) -> bytes:

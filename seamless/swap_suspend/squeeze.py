@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from seamless.linux import procfs
-from seamless.swap_suspend import working_set
+from seamless.swap_suspend import pages
 from seamless.swap_suspend.cap import Cap
 
 _MIB = 1 << 20
@@ -54,7 +54,7 @@ class Squeezer:
         is_at_work = read_bytes > max(_WORK_BYTES, (read_bytes + swapped_bytes) * _WORK_SHARE)
         if is_at_work and not self._is_read_back and has_room(swapped_bytes):
             self._is_read_back, self._rest_until = True, now + _LONGEST_REST_SECONDS
-            working_set.read_all_back(self._pid)
+            pages.read_all_back(self._pid)
             return f"it has needed {read_bytes // _MIB} MiB again, so the rest of its memory was read back too"
         if now >= self._rest_until and self._cpu[1] - used < _BUSY_CORES * (now - then):
             self._step(proceed)

@@ -87,6 +87,10 @@ class Admission:
                 self._parks -= 1
                 self._changed.notify_all()
 
+    @property
+    def wakes(self) -> int:
+        return self._wakes
+
     def is_waking(self) -> bool:
         return bool(self._wakes)
 

@@ -48,7 +48,7 @@ def check(host: Host, vm: Vm, settings: VmSettings) -> ParkRecord:
     if strategy.in_swap or not strategy.pauses:
         _check_swap(hardware, cap, guest.memory() if guest else Memory(hardware.memory_bytes, 0))
     return ParkRecord(
-        spare.token if (spare := vm.spare.record) else secrets.token_hex(8),
+        secrets.token_hex(8),
         settings.strategy,
         hardware,
         choice.plan if choice else NO_PLAN,

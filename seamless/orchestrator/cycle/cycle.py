@@ -15,6 +15,7 @@ from seamless.network.gate import STALLED
 from seamless.network.intake import Intake
 from seamless.network.lore import Lore
 from seamless.orchestrator.cycle.host import Host
+from seamless.orchestrator.cycle.round import Round
 from seamless.orchestrator.cycle.state import Course, State
 from seamless.orchestrator.cycle.steps.save import Save
 from seamless.orchestrator.cycle.steps.step import Step
@@ -28,7 +29,6 @@ from seamless.orchestrator.guest.clock_lag import ClockLag
 from seamless.orchestrator.guest.guest import Guest
 from seamless.orchestrator.guest.signs import Signs
 from seamless.orchestrator.sinks.copies import Copies
-from seamless.orchestrator.sinks.spare import Spare
 from seamless.orchestrator.sinks.vm_sink import VmSink
 from seamless.orchestrator.store.journal import Journal
 from seamless.orchestrator.store.park_log import ParkLog
@@ -50,7 +50,7 @@ class Vm:
     agent: AgentLink
     working_set: WorkingSet
     intake: Intake = dataclasses.field(default_factory=Intake)
-    spare: Spare = dataclasses.field(default_factory=Spare)
+    round: Round = dataclasses.field(default_factory=Round)
     lore: Lore = dataclasses.field(default_factory=Lore)
     signs: Signs = dataclasses.field(default_factory=Signs)
 
@@ -80,7 +80,7 @@ class Cycle:
         self.shelf, self.qemu_swap = vm.machine.shelf(host.saved_folder), vm.machine.qemu_swap(host.saved_folder)
         self.kept_old_qemu: str | None = None  # why, after an upgrade; empty if it has the new one
         self.outlived_host = record.is_from_earlier_boot  # until it turns out to have stayed parked
-        self.spare, self.signs = vm.spare, vm.signs
+        self.round, self.signs = vm.round, vm.signs
         self.resumed_seconds = 0.0  # that the last brief run took to begin
         self.course = Course(vm.name, State.PARKED if record.state == State.PARKED else State.PARKING)
         self.triggers = Triggers()

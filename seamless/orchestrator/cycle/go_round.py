@@ -50,7 +50,7 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
         if came_back:
             cycle.log.event("woke", f"{report.cause}; it took {report.seconds * 1000:.0f} ms")
             if (occasion := _occasion(cycle, trigger, heard)).purpose:
-                cycle.spare.expect(cycle.log.record.rest_since)
+                cycle.round.begin(cycle.log.record.rest_since)
             cycle.host.on_woke(cycle.vm.name, report, occasion, needed_bytes)
         elif is_reported and not cycle.outlived_host:
             cycle.log.event("stopped", f"it was stopped while it was parked ({report.cause})")
@@ -61,7 +61,7 @@ def go_round(cycle: Cycle, begin: Callable[[Cycle], None]) -> None:
         if dropped := cycle.traffic.gate.dropped_frames:
             cycle.log.event("hold_full", f"{dropped} packets were dropped, as more came than could be kept for the VM")
     with cycle.surviving("tidying up"):
-        tidy_up(cycle, woken.port)
+        tidy_up(cycle, woken)
         with contextlib.suppress(SeamlessError):
             cycle.log.close()
 

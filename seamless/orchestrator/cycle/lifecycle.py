@@ -146,12 +146,10 @@ class Lifecycle:
             raise RolledBack(f"{self.vm.name} goes on under its old QEMU: {cause}")
         return Upgraded(self.vm.name, message, moved=True, pause_seconds=pause_seconds)
 
-    def drop_spare(self) -> None:
+    def end_round(self) -> None:
         """It is not going to park again soon."""
-        with self._no_other_start(), contextlib.suppress(SeamlessError):  # The sweep removes it later.
-            is_taken = (cycle := self.away) and cycle.course.state is State.PARKING and cycle.strategy.pauses
-            if not is_taken and (record := self.vm.spare.drop()):
-                self._host.sites.of(record).remove(record.sink_name)
+        if not ((cycle := self.away) and cycle.course.state is State.PARKING and cycle.strategy.pauses):
+            self.vm.round.end()
 
     def recover(self, settings: VmSettings, find: Callable[[], ParkRecord | None]) -> None:
         """Take over a park that this daemon did not begin, unless one of its own is under way."""

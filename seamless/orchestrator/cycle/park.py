@@ -36,7 +36,7 @@ def park(cycle: Cycle, progress: Callable[[str, str], None]) -> None:
     if cycle.strategy.ends_qemu:
         log.sync()
     if cycle.strategy.pauses:
-        cycle.spare.drop()  # A sink that this park had no use for is swept up.
+        cycle.round.end()
     freed_bytes = cycle.freed_bytes()
     record = log.record
     cycle.remember(park_phases=phases, parked_pid=record.hardware.pid, others_swapped_bytes=record.others_swapped_bytes)

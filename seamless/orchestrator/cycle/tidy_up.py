@@ -6,27 +6,26 @@ import time
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.steps.step import Step
 from seamless.orchestrator.cycle.strategies import STEPS
-from seamless.orchestrator.cycle.wake import end_turn
+from seamless.orchestrator.cycle.wake import SLOW_REPLY_SECONDS, Woken, end_turn
 from seamless.orchestrator.guest.bare import QemuAgentGuest
 from seamless.service import faults
 
-_SLOW_REPLY_SECONDS, _LEARNING_SECONDS = 1.0, 0.5
+_LEARNING_SECONDS = 0.5
 _UNDO_ATTEMPTS = 5
 
 
-def tidy_up(cycle: Cycle, wanted_port: int) -> None:
+def tidy_up(cycle: Cycle, woken: Woken) -> None:
     served_at, admission, pid = time.monotonic(), cycle.host.admission, cycle.guest.hardware.pid
     if cycle.client_waits:
         with admission.hurrying():
-            cycle.traffic.gate.replied.wait(_SLOW_REPLY_SECONDS)
+            cycle.traffic.gate.replied.wait(SLOW_REPLY_SECONDS)
     end_turn(cycle)
-    # A wake that no client was waiting for says nothing about what a client needs. Other VMs' clients go first, and by
-    # then the guest has touched much else.
-    learning = cycle.client_waits and cycle.strategy.in_swap and not admission.is_waking()
     admission.yield_to_wakes()
-    if learning:
-        with cycle.surviving("noting which memory its wake used"):
-            cycle.working_set.remember_wake(pid, wanted_port)
+    learning = False
+    with cycle.surviving("learning its pages"):
+        if cycle.client_waits and (pages := woken.used_pages()) is not None:
+            learning = True
+            cycle.working_set.remember_wake(pid, woken.port, pages, cycle.log.record.servers)
     if cycle.client_waits and cycle.strategy.ends_qemu:
         with cycle.surviving("noting which memory its wake used", report=False):
             cycle.shelf.note_pages(pid, cycle.guest.hardware.memory_bytes)

@@ -13,18 +13,21 @@ from seamless.orchestrator.guest.guest import Capability
 from seamless.protocol.caller import NoAnswer
 from seamless.protocol.errors import SeamlessError
 from seamless.service import faults
+from seamless.swap_suspend.pages import mapped_pages
 
 PHASES = ("turn", "resume", "clock", "first reply", "graft")
 _CLOCK_SECONDS = 3.0
 _STALE_SECONDS = 0.25
 _HEAD_START_SECONDS = 0.25
 _GRAFT_ROUNDS = 3
+SLOW_REPLY_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class Woken:
     phases: dict[str, float]  # the seconds that each took
     port: int  # that its client wanted
+    used_pages: Callable[[], list[int] | None]  # by its first reply, if they are worth learning
 
 
 def wake(cycle: Cycle) -> Woken:
@@ -46,8 +49,7 @@ def wake(cycle: Cycle) -> Woken:
         gate.recall(group.token)
     wanted_ports = {each.local.port for group in groups if group.token in cycle.copies.wanted for each in group.sockets}
     port = min(wanted_ports or gate.waiting_ports(), default=0)
-    if cycle.course.slept and cycle.strategy.in_swap:
-        ahead("pages", lambda: cycle.working_set.fetch_spare(record.hardware.pid, port))
+    used_pages = ahead("pages", lambda: _follow_pages(cycle, port)) if cycle.strategy.in_swap else lambda: None
     # The request waits in the agent's channel, and is the first thing that the guest finds.
     has_channel = Capability.INSIGHT in cycle.guest.can and not has_new_qemu(record)
     early = ahead("clock", lambda: _set_clock(cycle)) if was_paused and has_channel else None
@@ -56,7 +58,9 @@ def wake(cycle: Cycle) -> Woken:
         nonlocal early
         early = early or ahead("clock", lambda: _set_clock(cycle))
 
-    if groups:
+    copied_ports = {socket.local.port for group in groups for socket in group.sockets}
+    # If the client is waiting for another server, the copies would only take the host's CPUs and the guest's from it.
+    if groups and (cycle.copies.wanted or not port or gate.waiting_ports() & copied_ports):
         ahead("export", lambda: [cycle.copies.export(group) for group in groups])
     if was_paused:
         if gate.runs_briefly:
@@ -69,15 +73,23 @@ def wake(cycle: Cycle) -> Woken:
             is_stale = has_channel and not gate.runs_briefly and phases["resume"] > _STALE_SECONDS
             _finish_clock(cycle, early, is_stale)
     ports = gate.open()
-    copied_ports = {socket.local.port for group in groups for socket in group.sockets}
     if groups and ports and not cycle.copies.wanted and not ports & copied_ports:
-        # The client is waiting for another server, which a graft would take the guest's CPU from.
         with phase("first reply", "waiting for its first reply"):
             if gate.replied.wait(_HEAD_START_SECONDS):
                 end_turn(cycle)
     with phase("graft", "taking over from its stand-in copies, if it has any"):
         _bring_copies_home(cycle)
-    return Woken(phases, port)
+    return Woken(phases, port, used_pages)
+
+
+def _follow_pages(cycle: Cycle, port: int) -> list[int] | None:
+    """A wake that no client waits for says nothing about what a client needs, and other VMs' clients go first."""
+    pid = cycle.log.record.hardware.pid
+    cycle.working_set.fetch_spare(pid, port)
+    if not cycle.client_waits:
+        return None
+    cycle.traffic.gate.replied.wait(SLOW_REPLY_SECONDS)
+    return mapped_pages(pid) if cycle.host.admission.wakes <= 1 else None
 
 
 def take_turn(cycle: Cycle) -> None:

@@ -14,7 +14,7 @@ from seamless.protocol.inventory import Inventory
 from seamless.protocol.state import Delta, Snapshot, Update
 
 T = TypeVar("T")
-_DISCOVER_SECONDS = 45
+_DISCOVER_SECONDS, _RECENT_SECONDS = 45, 1
 _BRIEF_SECONDS, _IDENTIFY_SECONDS = 10, 3
 _PROBES_PER_SECOND = 100
 _LEASE_SECONDS = messages.ABANDONED_SECONDS - 10
@@ -66,7 +66,12 @@ class AgentGuest(Guest):
 
     def inventory(self) -> Inventory:
         vet(inventory := self._ask(messages.Discover(), Inventory, _DISCOVER_SECONDS))
+        self._link.inventory = time.monotonic(), inventory
         return inventory
+
+    def recent_inventory(self) -> Inventory:
+        last = self._link.inventory
+        return last[1] if last and time.monotonic() - last[0] < _RECENT_SECONDS else self.inventory()
 
     def usage(self, ignore: IgnoreRules) -> Usage:
         return self._ask(GetUsage(ignore), Usage, _BRIEF_SECONDS)

@@ -11,6 +11,7 @@ from seamless.linux import procfs
 from seamless.protocol import guest
 from seamless.protocol.caller import Caller, NoAnswer
 from seamless.protocol.errors import Refused, SeamlessError
+from seamless.protocol.inventory import Inventory
 
 T = TypeVar("T")
 Works = Callable[[], bool]
@@ -29,6 +30,7 @@ class AgentLink:
         self._cure = f"install it with `seamless agent install {vm}`"
         self._is_silent = self._has_frozen = False
         self._retried_at = -math.inf
+        self.inventory: tuple[float, Inventory] | None = None  # the last one, after its time on the monotonic clock
 
     def use(self, channel: str, qemu_pid: int) -> None:
         if (channel, qemu_pid) != (self._caller.path, self._qemu_pid):

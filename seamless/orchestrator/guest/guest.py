@@ -60,6 +60,10 @@ class Guest(abc.ABC):
     @abc.abstractmethod
     def usage(self, ignore: IgnoreRules) -> Usage: ...
 
+    def recent_inventory(self) -> Inventory:
+        """One that may be a moment old."""
+        return self.inventory()
+
     def check(self) -> None:  # noqa: B027
         """Raise `Refused`, with the cure, unless it is ready for a park."""
 

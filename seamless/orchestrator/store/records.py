@@ -81,6 +81,11 @@ class ParkRecord:
         return replace(self, hardware=hardware, cap=None, cpu_weight=None, sink=sink, boot_id=_EARLIER_BOOT)
 
     @property
+    def servers(self) -> list[object]:
+        """What tells whether the pages of an earlier wake are still those that the next one needs."""
+        return [each.pids if each.mode == "copy" else each.name for each in self.gateways]
+
+    @property
     def sink_name(self) -> str:
         return f"seamless-{self.token}"
 

@@ -16,6 +16,7 @@ from seamless.protocol.api import WakeReport
 from seamless.protocol.errors import SeamlessError
 
 LOOK_SECONDS = 30
+_REPLY_SECONDS = 0.1  # The news of a wake comes before its client has the answer, which goes first.
 WOKEN_BY, KEPT_AWAKE_BY = "woken by", "awake for"
 TIME_STEP = 1.2  # Wakes are counted by the power of this that is nearest to their milliseconds.
 
@@ -51,6 +52,7 @@ class Bookkeeper:
     def follow(self, stopping: threading.Event) -> None:
         while not stopping.is_set():
             self._has_news.wait(LOOK_SECONDS)
+            stopping.wait(_REPLY_SECONDS)
             self._has_news.clear()
             self._catch_up()
 

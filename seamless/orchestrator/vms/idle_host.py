@@ -66,7 +66,7 @@ class WatchedVms:
 
     def end_round(self, name: str) -> None:
         if entry := self._registry.holder(name):
-            entry.lifecycle.drop_spare()
+            entry.lifecycle.end_round()
 
     def identify(self, name: str, request: Identify) -> Identity:
         return self._guest(name).identify(request)

@@ -67,8 +67,6 @@ class Recovery:
         with contextlib.suppress(SeamlessError):
             sinks = set(self.sink_host.containers.names())  # First, as a park exists before its sink does.
             owners = [cycle.log.record for cycle in self.registry.cycles()]
-            owners += [record for entry in self.registry.last_known() if (record := entry.vm.spare.record)]
-            owners += [cycle.log.record for cycle in self.registry.cycles()]  # One may have just taken its spare.
             for name in sinks - {record.sink_name for record in owners}:
                 self.sink_host.remove(name)
             while not self.sink_news.orphans.empty():

@@ -7,11 +7,11 @@ from seamless.linux.waiting import wait_until
 from seamless.network import dhcp6
 from seamless.network.dhcp import Lease, identity
 from seamless.network.lore import Place
+from seamless.orchestrator.cycle.round import Round
 from seamless.orchestrator.cycle.steps.step import Step
 from seamless.orchestrator.cycle.traffic import Traffic
 from seamless.orchestrator.guest.guest import Guest
 from seamless.orchestrator.sinks.copies import Copies
-from seamless.orchestrator.sinks.spare import Spare
 from seamless.orchestrator.sinks.vm_sink import VmSink
 from seamless.orchestrator.store.park_log import ParkLog
 
@@ -34,13 +34,13 @@ class Divert(Step):
     copies: Copies
     machine: Machine
     guest: Guest
-    spare: Spare
+    round: Round
     log: ParkLog
 
     def do(self) -> None:
         gate, record = self.traffic.gate, self.log.record
         # A guest that is asked for its addresses has most likely kept them, but only its answer counts.
-        is_known = self.spare.is_expected and record.plan.is_blind
+        is_known = self.round.is_under_way and record.plan.is_blind
         hints = [] if is_known else gate.lore.forget_answers()
         gate.lore.adopt(record.interfaces)
         if record.plan.is_blind and not is_known:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from seamless.config.settings import VmSettings
+from seamless.orchestrator.cycle.round import Round
 from seamless.orchestrator.cycle.steps.step import Made, Step
 from seamless.orchestrator.guest.clock_lag import ClockLag
 from seamless.orchestrator.guest.guest import Capability, Guest
@@ -13,7 +14,6 @@ from seamless.orchestrator.guest.signs import Signs
 from seamless.orchestrator.idle.alarms import Alarm, next_wake
 from seamless.orchestrator.idle.process_rules import ignore_rules
 from seamless.orchestrator.idle.work import other_work, scheduled_jobs
-from seamless.orchestrator.sinks.spare import Spare
 from seamless.orchestrator.store.park_log import ParkLog
 from seamless.protocol.errors import SeamlessError
 
@@ -24,16 +24,16 @@ class AskGuest(Step):
     doing = "Running the guest's hooks and reading its timers, if it has the agent"
     guest: Guest
     settings: VmSettings
-    spare: Spare
+    round: Round
     log: ParkLog
     clock_lag: ClockLag
     signs: Signs
 
     def do(self) -> Made:
-        if not self.spare.is_expected:
+        if not self.round.is_under_way:
             self._note_work()
         self.guest.before_park()
-        since = (self.spare.is_expected and self.spare.rest_since) or time.time()
+        since = (self.round.is_under_way and self.round.rest_since) or time.time()
         schedule, now = self.guest.schedule(), datetime.now().astimezone()
         alarms = [next_wake(schedule, self.settings, now, self.log.vm_name, time.time() - since)]
         if Capability.CLOCK not in self.guest.can and (left := self.clock_lag.left_seconds(self.settings)) is not None:
@@ -55,6 +55,6 @@ class AskGuest(Step):
         if self.guest.is_there():
             parked_at = self.log.record.parked_at
             parked_seconds = time.time() - parked_at if parked_at else 0.0
-            self.guest.after_wake(parked_seconds, self.spare.is_expected)
+            self.guest.after_wake(parked_seconds, self.round.is_under_way)
             self.clock_lag.set(0 if self.guest.has_right_time else self.clock_lag.seconds + parked_seconds)
             self.signs.asked_time_at = None

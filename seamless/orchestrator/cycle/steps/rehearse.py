@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 from seamless.hypervisor.machine import Machine
 from seamless.linux.waiting import wait_until
+from seamless.orchestrator.cycle.round import Round
 from seamless.orchestrator.cycle.steps.cap import FLOOR_BYTES
 from seamless.orchestrator.cycle.steps.step import Step
 from seamless.orchestrator.cycle.traffic import Traffic
 from seamless.orchestrator.guest.guest import Capability, Guest
-from seamless.orchestrator.sinks.spare import Spare
 from seamless.orchestrator.store.park_log import ParkLog
+from seamless.swap_suspend.pages import mapped_pages
 from seamless.swap_suspend.working_set import WorkingSet
 
 _ANSWER_SECONDS = 1
@@ -28,18 +29,22 @@ class Rehearse(Step):
     guest: Guest
     traffic: Traffic
     working_set: WorkingSet
-    spare: Spare
+    round: Round
     log: ParkLog
     proceed: Callable[[], None]
 
     def do(self) -> None:
-        if self.spare.is_expected and self.working_set.is_rehearsed:  # Nothing has been used since the last one.
+        if self.round.is_under_way and self.working_set.is_rehearsed:  # Nothing has been used since the last one.
             return
         record, token, gate = self.log.record, secrets.token_hex(8), self.traffic.gate
+        if self.working_set.is_taught(record.hardware.pid, record.servers):
+            self.working_set.drop_certainty()
+            return
         delta = self.guest.prepare_rehearsal(token) if Capability.REHEARSAL in self.guest.can else None
         gate.delay_for_vm()
         self.machine.pause()
         if record.cap:
+            self.working_set.expect(mapped_pages(record.hardware.pid))  # The park may be called off meanwhile.
             record.cap.squeeze(FLOOR_BYTES, self.proceed)
         self.machine.resume()
         gate.end_delay()

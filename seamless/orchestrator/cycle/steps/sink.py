@@ -10,7 +10,6 @@ from seamless.orchestrator.cycle.steps.step import Made, Step
 from seamless.orchestrator.guest.guest import Capability, Guest
 from seamless.orchestrator.sinks.choose import MOST_FULL_COPIES
 from seamless.orchestrator.sinks.copies import Copies
-from seamless.orchestrator.sinks.spare import Spare
 from seamless.orchestrator.sinks.vm_sink import VmSink
 from seamless.orchestrator.store.park_log import ParkLog
 from seamless.protocol.errors import SeamlessError
@@ -26,7 +25,6 @@ class StartSink(Step):
     doing = "Preparing stand-in copies, if any server process needs one"
     needs = Capability.COPIES
     sink: VmSink
-    spare: Spare
     copies: Copies
     guest: Guest
     settings: VmSettings
@@ -34,7 +32,7 @@ class StartSink(Step):
     proceed: Callable[[], None]
 
     def do(self) -> Made:
-        inventory = self.guest.inventory()
+        inventory = self.guest.recent_inventory()
         sites, passed_over = self.sink.sites.ranked(self.settings.sink_servers)
         for site in sites[:-1]:
             try:
@@ -55,11 +53,7 @@ class StartSink(Step):
             return {"interfaces": choice.interfaces, "sink_server": "", "copy_obstacle": choice.copy_obstacle}
         # A copy that outgrows this is killed, and its VM wakes.
         limit_bytes = _SINK_BASE_BYTES + self.settings.copy_max_bytes * min(len(choice.groups), MOST_FULL_COPIES) * 2
-        name, has_spare = self.log.record.sink_name, self.spare.is_expected
-        if server or not (started := self.spare.take(name, choice.interfaces, limit_bytes)):
-            if has_spare and not server:
-                self.sink.site.remove(name)
-            started = self.sink.site.start(name, limit_bytes)
+        started = self.sink.site.start(self.log.record.sink_name, limit_bytes)
         self.sink.wire(started, choice.interfaces)
         self._send_files(inventory, {pid for group in choice.groups for pid in group.pids})
         return {"sink": started, "interfaces": choice.interfaces}
@@ -78,5 +72,5 @@ class StartSink(Step):
         for group in self.copies.begun:
             self.copies.discard(group)
         record = self.log.record
-        if not self.spare.keep(record) and (record.sink or any(each.mode == "copy" for each in record.gateways)):
+        if record.sink or any(each.mode == "copy" for each in record.gateways):
             self.sink.site.remove(self.log.record.sink_name)

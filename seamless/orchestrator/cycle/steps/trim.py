@@ -1,25 +1,34 @@
-"""Push all of the paused VM into swap, and read back what its wake will need."""
+"""Push the paused VM into swap, all but what its wake will need."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from seamless.config.settings import MIB, VmSettings
 from seamless.linux import procfs
+from seamless.linux.libc import PAGE_BYTES
 from seamless.orchestrator.cycle.steps.cap import BULK_TARGET_BYTES, FLOOR_BYTES
 from seamless.orchestrator.cycle.steps.step import Made, Step
 from seamless.orchestrator.store.park_log import ParkLog
+from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import SeamlessError
 from seamless.swap_suspend import inherited
-from seamless.swap_suspend import working_set as pages
+from seamless.swap_suspend.working_set import WorkingSet
 
 _COUNTED_PAGE_TABLE_BYTES = 4 * MIB  # towards `resident_target`; a guest of 1 GiB has less
+_LONG_SECONDS, _LONG_SHARE = 3600, 0.38
+
+
+def is_long_asleep(record: ParkRecord) -> bool:
+    """Its next wake is then likely to be far off too, so it keeps less. Rounds do not count as wakes."""
+    return time.time() - (record.rest_since or record.parked_at or time.time()) > _LONG_SECONDS
 
 
 @dataclass(frozen=True)
 class Trim(Step):
     name = "trim"
     doing = "Keeping in RAM only what a wake needs"
-    working_set: pages.WorkingSet
+    working_set: WorkingSet
     settings: VmSettings
     log: ParkLog
     proceed: Callable[[], None]
@@ -29,16 +38,30 @@ class Trim(Step):
         if not (cap := record.cap):
             return None
         pid = record.hardware.pid
-        touched = pages.mapped_pages(pid)
-        cap.squeeze(FLOOR_BYTES, self.proceed)
-        if (kept_bytes := cap.charged_bytes()) > max(BULK_TARGET_BYTES, record.awake_bytes // 2):
-            raise SeamlessError(f"{kept_bytes // MIB} MiB of its memory would not go into swap; add swap to the host")
-        if record.hardware.shares_ram and not record.trimmed_bytes:
-            inherited.page_out(pid, record.hardware.memory_bytes, self.proceed)
         # They cannot be swapped, and those of a large guest would leave no room for the pages that it wakes with.
         table_bytes = _page_table_bytes(pid) + cap.nested_table_bytes()
-        most_bytes = self.settings.resident_target_bytes + max(0, table_bytes - _COUNTED_PAGE_TABLE_BYTES)
-        self.working_set.keep(pid, touched, lambda: cap.charged_bytes() + MIB < most_bytes)
+        floor_bytes = max(FLOOR_BYTES, table_bytes + MIB)
+        target_bytes = self.settings.resident_target_bytes
+        if is_long_asleep(record):
+            target_bytes = int(target_bytes * _LONG_SHARE)
+        most_bytes = target_bytes + max(0, table_bytes - _COUNTED_PAGE_TABLE_BYTES)
+
+        def empty(but: Collection[int]) -> None:
+            cap.squeeze_to_pages(pid, but, floor_bytes, self.proceed)
+            if (kept_bytes := cap.charged_bytes()) - len(but) * PAGE_BYTES > max(
+                BULK_TARGET_BYTES, record.awake_bytes // 2
+            ):
+                raise SeamlessError(
+                    f"{kept_bytes // MIB} MiB of its memory would not go into swap; add swap to the host"
+                )
+            if record.hardware.shares_ram and not record.trimmed_bytes:
+                inherited.page_out(pid, record.hardware.memory_bytes, self.proceed)
+
+        def has_room(share: float) -> bool:
+            self.proceed()
+            return cap.charged_bytes() + MIB < most_bytes - target_bytes * (1 - share)
+
+        self.working_set.keep(pid, max(0, most_bytes - floor_bytes - MIB) // PAGE_BYTES, empty, has_room)
         return {"trimmed_bytes": cap.charged_bytes()}
 
 
