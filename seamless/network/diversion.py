@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import os
 import socket
+import threading
 from collections.abc import Callable
 
 from seamless.network import taps
@@ -27,6 +28,7 @@ class Diversion(abc.ABC):
         # A tap ends with its QEMU, and its name may then be given to another VM's.
         self.has_tap: Callable[[], bool] = lambda: True
         self._sender: socket.socket | None = None
+        self._filter, self._filtering = b"", threading.Lock()
 
     def open(self) -> None:
         like, address = (self.nic.tap, "") if self.has_tap() else (self.nic.bridge, f"fe{self.nic.mac[2:]}")
@@ -52,7 +54,24 @@ class Diversion(abc.ABC):
         with contextlib.suppress(OSError):
             os.write(self.outer, frame)
 
+    @property
+    def is_filtered(self) -> bool:
+        return bool(self._filter)
+
+    def set_filter(self, program: bytes) -> None:
+        """Of the frames for the VM, until an empty one is set. Any thread may call this."""
+        # The kernel may have no room for a program, which only costs time. The device may also have been deleted.
+        with self._filtering, contextlib.suppress(OSError):
+            if program != self._filter and self.outer >= 0:
+                if self._filter:  # If the new one is refused, the old one must not stay.
+                    self._filter = b""
+                    taps.set_filter(self.outer, b"")
+                if program:
+                    taps.set_filter(self.outer, program)
+                    self._filter = program
+
     def close(self) -> None:
+        self.set_filter(b"")
         for descriptor in (self.outer, self.inner):
             if descriptor >= 0:
                 os.close(descriptor)

@@ -14,6 +14,7 @@ from seamless.network.dhcp import Lease
 from seamless.network.diversion import Diversion
 from seamless.network.exchanges import NO_KEEPALIVES, Exchanges, KeepaliveLimits
 from seamless.network.frames import FIN, RST, URG, Flow, Kind, Packet, parse
+from seamless.network.gate_filter import sleep_filter
 from seamless.network.guards import Guards
 from seamless.network.hold import MOST_FRAMES, Held, Hold
 from seamless.network.lore import Lessons, Lore, Place
@@ -53,6 +54,7 @@ class Gate:
         self._in_sink: set[str] = set()
         self._datagrams: deque[Held] = deque(maxlen=MOST_FRAMES)  # the last that went to copies
         self._withheld: deque[Held] = deque(maxlen=_MOST_WITHHELD)  # the last that the VM sent on held connections
+        self._filtered: Sequence[Diversion] = ()
         self._sink_dismissed = self._is_delaying = False
         self.copies_may_speak: Callable[[], bool] = lambda: True
         self.on_intake: Callable[[Packet], None] = lambda _: None  # of each payload that goes to a copy
@@ -156,6 +158,25 @@ class Gate:
                 self.replied.clear()
             return is_asleep
 
+    def filter_noise(self, nics: Sequence[Diversion]) -> None:
+        """Have the kernel drop what the gate would, until the VM runs. Only the thread that lets it run calls this."""
+        with self._lock:
+            if not self.guards.is_asleep or self.runs_briefly:
+                return
+            addresses, sought = self.guards.rules.addresses(), self.guards.questions.sought()
+        self._filtered = nics
+        for nic in nics:
+            nic.set_filter(sleep_filter(nic.mac, addresses, sought))
+
+    @property
+    def is_filtered(self) -> bool:
+        return any(nic.is_filtered for nic in self._filtered)
+
+    def hear_everything(self) -> None:
+        """Any thread may call this. It returns only once the filters are gone."""
+        for nic in self._filtered:
+            nic.set_filter(b"")
+
     def wake_for_clients(self) -> None:
         with self._lock:
             self.guards.wake_for_clients()
@@ -197,12 +218,14 @@ class Gate:
         return seconds
 
     def run_briefly(self) -> bool:
+        self.hear_everything()
         with self._lock:
             self.replied.clear()
             return self.guards.run_briefly()
 
     def open(self) -> set[int]:
         """The VM runs. All but the copied sockets are its own again. Returns the ports that packets waited for."""
+        self.hear_everything()
         with self._lock:
             self.guards.is_asleep = self.guards.is_watching = False
             self._end_delay()

@@ -68,6 +68,10 @@ class Rules:
             with contextlib.suppress(ValueError):
                 self._published.append((protocol, range(int(ports.split("-")[0]), int(ports.split("-")[-1]) + 1)))
 
+    def addresses(self) -> frozenset[str] | None:
+        """The guest's. None if it may have any."""
+        return None if self.is_blind else self._guest_addresses | self._sink_addresses
+
     def ignores(self, address: str) -> bool:
         return _is_in(address, self._ignored)
 

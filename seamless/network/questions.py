@@ -82,6 +82,9 @@ class Questions:
                 if address not in (packet.source, packet.destination):
                     nic.to_vm(replies.neighbour_request(link, packet.frame[6:12], address, packet.source))
 
+    def sought(self) -> frozenset[str]:
+        return frozenset(self._sought)
+
     def is_sought(self, packet: Packet) -> bool:
         """Whether it comes from a neighbour that the guest is waiting for."""
         claim = replies.claimed_address(packet) if packet.kind is Kind.NEIGHBOUR else None

@@ -13,11 +13,13 @@ from pathlib import Path
 from pyroute2 import IPRoute, NetlinkError
 
 from seamless.linux import libc
+from seamless.network import bpf
 from seamless.protocol.errors import SeamlessError
 from seamless.protocol.inventory import Interface
 
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETIFINDEX = 0x400454CA, 0x400454CB, 0x400454DA
-_IFF_TAP, _IFF_NO_PI = 0x2, 0x1000
+_TUNATTACHFILTER, _TUNDETACHFILTER = 0x401054D5, 0x401054D6
+_IFF_TAP, _IFF_NO_PI = 0x2, 0x1000  # The second is also IFF_NOFILTER, so an earlier daemon's filter ends with it.
 _IFA_F_NODAD, _RTNH_F_ONLINK, _SCOPE_LINK = 0x2, 0x4, 253
 
 
@@ -55,6 +57,12 @@ def open_gate_tap(name: str, like: str, address: str = "") -> int:
         alike = {key: link.get(key) for link in models for key in ("mtu", "address")}
         netlink.link("set", ifname=name, state="up", arp=False, **alike | ({"address": address} if address else {}))
     return tap
+
+
+def set_filter(tap: int, program: bytes) -> None:
+    """Of what can be read from it. An empty one lets all through. It waits while anybody changes a network device."""
+    with bpf.reference_to(program) as reference:
+        fcntl.ioctl(tap, _TUNATTACHFILTER if program else _TUNDETACHFILTER, reference)
 
 
 def delete_link(name: str) -> None:

@@ -1,6 +1,5 @@
 """Sample the traffic on a running VM's tap. Between two drains the kernel does all the work."""
 
-import ctypes
 import errno
 import socket
 import struct
@@ -9,13 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Network, IPv6Network
 
+from seamless.network import bpf
 from seamless.network.frames import Packet, parse
-from seamless.network.watch_filter import DHCP_BYTES, INSTRUCTION, noise_filter
+from seamless.network.watch_filter import DHCP_BYTES, noise_filter
 
 _BUFFER_BYTES = 128 << 10  # once it is full, the kernel only counts
 _MAX_FRAMES = 512  # more than the buffer holds, so that a drain ends even while frames keep coming
 _ETH_P_ALL, _SOL_PACKET, _PACKET_STATISTICS, _SO_ATTACH_FILTER, _SO_TIMESTAMPNS = 3, 263, 6, 26, 35
-_TIMESPEC, _STATISTICS, _FILTER_PROGRAM = struct.Struct("qq"), struct.Struct("II"), struct.Struct("HP")
+_TIMESPEC, _STATISTICS = struct.Struct("qq"), struct.Struct("II")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,8 @@ class TrafficWatch:
         self._problem = f"the watch on {interface} is closed"
         try:
             self._socket = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, 0)  # receives nothing until it is bound
-            _attach(self._socket, noise_filter(ignored))
+            with bpf.reference_to(noise_filter(ignored)) as program:
+                self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
             self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
             self._socket.setblocking(False)
@@ -67,12 +68,6 @@ class TrafficWatch:
         gone = error.errno in (errno.ENODEV, errno.ENETDOWN)
         self._problem = f"{self._interface} " + ("is down or gone" if gone else f"cannot be read ({error})")
         self.close()
-
-
-def _attach(watch: socket.socket, program: bytes) -> None:
-    code = ctypes.create_string_buffer(program)
-    reference = _FILTER_PROGRAM.pack(len(program) // INSTRUCTION.size, ctypes.addressof(code))
-    watch.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, reference)
 
 
 def _read(watch: socket.socket) -> Capture:

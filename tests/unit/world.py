@@ -236,7 +236,7 @@ class Site(Part):
 
 
 class Diversion(Part):
-    nic, mac, outer, inner, diverted = NIC, VM_MAC, -1, -1, False
+    nic, mac, outer, inner, diverted, is_filtered = NIC, VM_MAC, -1, -1, False, False
 
     def check(self, tap_will_vanish):
         pass
@@ -266,11 +266,15 @@ class Diversion(Part):
     def follow(self, _nic):
         pass
 
+    def set_filter(self, program):
+        self.is_filtered = bool(program)
+
     def to_network(self, _frame):
         pass
 
     def to_vm(self, frame):
         packet = parse(frame)
+        self.world.expect(not self.is_filtered, "a VM that ran was kept from its broadcasts")
         self.world.expect(packet.destination_port not in self.world.agent.frozen.values(), "a frozen port got data")
         if packet.seq:
             self.world.delivered.append(packet.seq)

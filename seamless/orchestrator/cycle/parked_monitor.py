@@ -36,6 +36,13 @@ def watch(cycle: Cycle) -> None:
                 with contextlib.suppress(OSError):  # The VM has ended.
                     watching.enter_context(cycle.host.files.watching(console, opened))
             _watch_paused(cycle) if cycle.strategy.pauses else _watch_squeezed(cycle)
+    _lift_filter(cycle)
+
+
+def _lift_filter(cycle: Cycle) -> None:
+    """Beside the resume, so that the gate need not wait for the kernel when it opens."""
+    if cycle.traffic.gate.is_filtered:
+        cycle.host.workers.ahead("filter", cycle.traffic.gate.hear_everything)
 
 
 def _watch_squeezed(cycle: Cycle) -> None:
@@ -68,6 +75,7 @@ def _watch_paused(cycle: Cycle) -> None:
             triggers.wake_for("failure", trouble)
         elif cause := triggers.upkeep:
             triggers.upkeep = ""
+            _lift_filter(cycle)
             if not cycle.log.record.groups:  # With nothing frozen, only the share of the time matters.
                 ran_seconds = max(0, ran_seconds - (time.monotonic() - ran_at) * _BRIEF_SHARE)
             with contextlib.suppress(TurnedRound):
@@ -80,8 +88,10 @@ def _watch_paused(cycle: Cycle) -> None:
         elif (until_deepening := _until_deepening(cycle, ran_at)) <= 0:
             _deepen_by_policy(cycle)
             ran_at, has_news = time.monotonic(), True
-        elif has_news := triggers.attention.wait(min(_until_next_look(cycle), until_deepening)):
-            triggers.attention.clear()
+        else:
+            cycle.traffic.gate.filter_noise(cycle.traffic.nics)
+            if has_news := triggers.attention.wait(min(_until_next_look(cycle), until_deepening)):
+                triggers.attention.clear()
 
 
 def _until_deepening(cycle: Cycle, ran_at: float) -> float:

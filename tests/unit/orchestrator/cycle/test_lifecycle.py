@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from seamless.linux import procfs
+from seamless.linux.waiting import wait_until
 from seamless.orchestrator.cycle import cycle as cycle_module
 from seamless.orchestrator.cycle import parked_monitor, strategies
 from seamless.orchestrator.cycle.cycle import Vm
@@ -35,6 +36,7 @@ def test_a_keepalive_goes_to_the_copy_and_a_new_connection_wakes_the_vm(world, s
     world.send(22)
     assert world.machine.now == ("saved" if strategy == "disk" else "paused")
     assert (list(world.tracer.copies.values()), world.delivered) == (["running"] * 2, [1])
+    assert wait_until(lambda: world.nic.is_filtered, PATIENCE_SECONDS)
     world.send(80)
     world.assert_all_is_undone()
     assert (world.history.wakes, world.history.last_wake.kind) == (1, "traffic")
