@@ -161,7 +161,7 @@ class Gate:
     def filter_noise(self, nics: Sequence[Diversion]) -> None:
         """Have the kernel drop what the gate would, until the VM runs. Only the thread that lets it run calls this."""
         with self._lock:
-            if not self.guards.is_asleep or self.runs_briefly:
+            if not self.guards.is_asleep or self.runs_briefly or self.is_filtered:
                 return
             addresses, sought = self.guards.rules.addresses(), self.guards.questions.sought()
         self._filtered = nics

@@ -41,7 +41,7 @@ def about_groups(kind):
 OTHERS_REQUESTS = [arp(OTHER), solicitation(OTHER6)]
 NOISE = [
     *OTHERS_REQUESTS,
-    about_groups(143),
+    *(about_groups(143), about_groups(131), solicitation(PEER6, kind=133)),
     to(BROADCAST, udp(137, bytes(1400), vm="192.0.2.255")),
     to(GROUP, udp(5353, vm="ff02::fb", peer=PEER6)),
     to(GROUP, udp(547, vm="ff02::1:2", peer=PEER6)),
@@ -55,7 +55,7 @@ NEEDED = [
     *(tcp(80, flags=SYN), udp(5353, vm=OTHER), to(VM_MAC, arp(OTHER)), VM_MAC + PEER_MAC + b"\x88\xb5" + bytes(50)),
     *(arp(VM), arp(ON_VLAN), solicitation(VM6)),
     *(arp(PEER), arp(OTHER).replace(b"\6\4\0\1", b"\6\4\0\2"), solicitation(PEER6, kind=136)),  # Neighbours move.
-    about_groups(130),
+    *(about_groups(130), solicitation(PEER6, kind=134)),
     *(to(mac, udp(port, vm="255.255.255.255")) for mac in (BROADCAST, OTHER_MAC) for port in (67, 68)),
     to(GROUP, udp(546, vm="ff02::1", peer=PEER6)),
     to(GROUP, tcp(80)),
