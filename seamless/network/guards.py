@@ -126,8 +126,8 @@ class Guards:
             self._judge_answer(packet, flow)
         if flow in self._knocks.by_flow:
             self._knocks.follow(flow, packet, to_vm=False)
-        elif packet.kind in (Kind.TCP, Kind.UDP) and not packet.flags & RST:
-            self._conversations.note_sent(packet)
+        elif packet.kind in (Kind.TCP, Kind.UDP) and not packet.flags & RST and (self.is_watching or self.is_asleep):
+            self._conversations.note_sent(packet)  # After the wake nobody asks, and there may be a burst of clients.
         if self.is_watching and packet.kind is Kind.TCP and not self._exchanges.has(flow):
             self._watch(packet, flow, f"TCP data from the guest to {flow.peer} port {flow.peer_port}")
 

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, start_http_
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from seamless.orchestrator.api.metrics_access import may_read
+from seamless.orchestrator.api.metrics_access import Readers
 from seamless.orchestrator.api.operations import Operations
 from seamless.orchestrator.cycle.strategies import STEPS
 from seamless.orchestrator.cycle.wake import PHASES
@@ -79,7 +79,8 @@ class Metrics:
             server, _thread = start_http_server(int(port), host.strip("[]"), self.registry)
         except (OSError, ValueError, OverflowError) as error:
             raise Refused(f"cannot serve metrics on {listen}: {error}; change metrics_listen") from error
-        server.verify_request = may_read  # type: ignore[method-assign, assignment]
+        server.verify_request = Readers().admit  # type: ignore[method-assign, assignment]
+        server.handle_error = _note_failure  # type: ignore[method-assign, assignment]
         self.close()
         self._server = server
         return server.server_port
@@ -95,6 +96,10 @@ class Metrics:
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(name, meaning, labels, namespace="seamless", registry=self.registry)
+
+
+def _note_failure(_request: object, client: object) -> None:
+    log.debug("%s did not get its metrics", client, exc_info=True)
 
 
 class _VmGauges(Collector):

@@ -3,12 +3,28 @@
 import ipaddress
 import os
 import pwd
+import socket
 from typing import Any
 
 from seamless.linux.socket_rows import socket_rows
 
 # Prometheus is `nobody` in its container image, and in some packages.
 READERS = ("root", "prometheus", "alloy", "grafana-agent", "telegraf", "vmagent", "nobody")
+MOST_CLIENTS, _SILENT_SECONDS = 32, 10.0
+
+
+class Readers:
+    """Each client costs a thread until it leaves, so their number and their silence are bounded."""
+
+    def __init__(self) -> None:
+        self._links: list[socket.socket] = []
+
+    def admit(self, link: socket.socket, client: Any) -> bool:
+        self._links = [each for each in self._links if each.fileno() >= 0]
+        if is_admitted := len(self._links) < MOST_CLIENTS and may_read(link, client):
+            link.settimeout(_SILENT_SECONDS)
+            self._links.append(link)
+        return is_admitted
 
 
 def may_read(_request: object, client: Any) -> bool:

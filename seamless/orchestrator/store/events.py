@@ -10,6 +10,7 @@ from seamless.orchestrator.store.records import StoredEvent
 from seamless.protocol.errors import SeamlessError
 
 log = logging.getLogger(__name__)
+_AT_ONCE = 25  # Hundreds may be reading, and Python keeps much of the memory that it once needed.
 
 
 class Events:
@@ -31,11 +32,11 @@ class Events:
         last_id = 0
         while True:
             with self._added:
-                found = self._journal.events_after(last_id)
+                found = self._journal.events_after(last_id, _AT_ONCE)
                 quiet = follow and not found and not self._added.wait(1)
             for last_id, event in found:  # noqa: B007
                 yield event
             if quiet:
                 yield None
-            if not follow:
+            if not (follow or found):
                 return

@@ -195,13 +195,18 @@ class Journal:
             execute("INSERT INTO events (value) VALUES (?)", (json.dumps(codec.to_plain(event)),))
             execute("DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - ?", (_KEPT_EVENTS,))
 
-    def events_after(self, last_id: int) -> list[tuple[int, StoredEvent]]:
-        with self._transaction() as execute:
-            rows = execute("SELECT id, value FROM events WHERE id > ? ORDER BY id", (last_id,)).fetchall()
-        events = []
-        for number, value in rows:
-            with contextlib.suppress(BadMessage):
-                events.append((number, _decode(StoredEvent, value)))
+    def events_after(self, last_id: int, most: int = _KEPT_EVENTS) -> list[tuple[int, StoredEvent]]:
+        """The next few. There are no more if it returns none."""
+        events: list[tuple[int, StoredEvent]] = []
+        while not events:
+            with self._transaction() as execute:
+                query = "SELECT id, value FROM events WHERE id > ? ORDER BY id LIMIT ?"
+                if not (rows := execute(query, (last_id, most)).fetchall()):
+                    break
+            for number, value in rows:
+                with contextlib.suppress(BadMessage):
+                    events.append((number, _decode(StoredEvent, value)))
+            last_id = rows[-1][0]
         return events
 
     def close(self) -> None:

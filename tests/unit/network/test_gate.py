@@ -96,6 +96,14 @@ def test_a_connection_has_one_permitted_sender_at_each_stage(bench):
     assert bench.senders() == [b"vm"]
 
 
+def test_the_clients_that_come_after_a_wake_are_not_remembered(bench):
+    bench.gate.from_vm(bench, tcp(80, out=True))
+    bench.gate.sleep()
+    bench.gate.open()
+    bench.gate.from_vm(bench, tcp(80, out=True, peer_port=2000))
+    assert (len(bench.network), len(bench.gate.conversations.sent)) == (2, 1)
+
+
 def test_each_segment_reaches_one_side_once_and_in_order(bench):
     segments = [tcp(22, bytes([number])) for number in range(7)]
     bench.gate.hold("ssh", [flow_of(SSH)])

@@ -1,7 +1,8 @@
 """The metrics, and the dashboard, rules and page that name them."""
 
 import re
-from contextlib import closing
+import socket
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from http.client import HTTPConnection
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from seamless.linux.waiting import wait_until
+from seamless.orchestrator.api import metrics_access
 from seamless.orchestrator.api.metrics import Metrics
 from seamless.protocol.api import WakeReport
 from seamless.protocol.errors import Refused
@@ -81,6 +84,31 @@ def test_a_guests_text_stays_inside_its_label(metrics):
     metrics.observe_park("vm1", {GUEST_TEXT + '"}': 1}, 0)
     families = text_string_to_metric_families(scrape(metrics.serve("127.0.0.1:0")))
     assert GUEST_TEXT_SHOWN + '"}' in {sample.labels.get("phase") for each in families for sample in each.samples}
+
+
+def test_silent_clients_are_limited_in_number(metrics, monkeypatch):
+    monkeypatch.setattr(metrics_access, "_SILENT_SECONDS", 600)
+    port = metrics.serve("127.0.0.1:0")
+    monkeypatch.setattr(metrics_access, "MOST_CLIENTS", 2)
+    with ExitStack() as opened:
+        first, _, third = (opened.enter_context(socket.create_connection(("127.0.0.1", port), 60)) for _ in range(3))
+        assert third.recv(1) == b""
+        first.sendall(b"GET /metrics HTTP/1.0\r\n\r\n")
+        assert first.recv(12) == b"HTTP/1.0 200"
+
+
+def test_a_silent_client_is_sent_away_and_makes_room(metrics, monkeypatch):
+    monkeypatch.setattr(metrics_access, "MOST_CLIENTS", 1)
+    monkeypatch.setattr(metrics_access, "_SILENT_SECONDS", 0.01)
+    with socket.create_connection(("127.0.0.1", port := metrics.serve("127.0.0.1:0")), 60) as silent:
+        assert silent.recv(1) == b""
+    monkeypatch.setattr(metrics_access, "_SILENT_SECONDS", 600)
+
+    def is_served():
+        with suppress(ConnectionError):
+            return "seamless_vm_parked" in scrape(port)
+
+    assert wait_until(is_served, 60)
 
 
 def test_a_taken_port_is_explained_and_the_old_server_stays(metrics):
