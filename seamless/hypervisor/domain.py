@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -153,7 +154,7 @@ class Domain:
     def revision(self) -> int:
         """libvirt has no event for a change to a device, such as that of a link's state."""
         try:
-            return (places.RUNNING / f"{self._name}.xml").stat().st_mtime_ns
+            return os.stat(f"{places.RUNNING}/{self._name}.xml").st_mtime_ns
         except OSError:
             return 0
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
+from seamless.linux import procfs
+
 UNIFIED = ""  # The v2 hierarchy has no controller name in /proc/PID/cgroup.
 
 
@@ -39,10 +41,14 @@ def memory_cgroup(pid: int) -> Path:
     return next((cgroup for cgroup in lineage if (cgroup / "memory.current").exists()), hierarchies()[UNIFIED])
 
 
-def charged_bytes(cgroup: Path) -> int:
+def charged_bytes(cgroup: Path | str) -> int:
     """The cgroup's whole charge. Unlike RSS, this counts the swap cache, file cache and kernel memory."""
-    current = cgroup / "memory.current"
-    return int((current if current.exists() else cgroup / "memory.usage_in_bytes").read_text())
+    names = ("memory.usage_in_bytes", "memory.current")
+    likely, other = names if "memory" in hierarchies() else reversed(names)
+    try:
+        return int(procfs.text(f"{cgroup}/{likely}"))
+    except FileNotFoundError:
+        return int(procfs.text(f"{cgroup}/{other}"))
 
 
 def statistics(cgroup: Path) -> dict[str, int]:

@@ -15,8 +15,14 @@ _WATCH = re.compile(r"^tfd:\s*(\d+) events:\s*(\w+) data:\s*(\w+)", re.MULTILINE
 
 
 def text(path: str) -> str:
-    with open(path, "rb", buffering=0) as file:
-        return os.fsdecode(file.read())
+    """With no file object, which would cost more than most of these files do."""
+    parts, file = [], os.open(path, os.O_RDONLY)
+    try:
+        while part := os.read(file, 1 << 16):
+            parts.append(part)
+    finally:
+        os.close(file)
+    return os.fsdecode(b"".join(parts))
 
 
 def fields(path: str) -> dict[str, str]:
@@ -65,6 +71,12 @@ def start_time(pid: int) -> int:
 
 def swapped_bytes(pid: int) -> int:
     return size_bytes(fields(f"/proc/{pid}/status").get("VmSwap", "0"))
+
+
+def anonymous_bytes(pid: int) -> int:
+    """Its RssAnon, from a file that is far cheaper than `status`."""
+    _, resident, shared = map(int, text(f"/proc/{pid}/statm").split()[:3])
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
 def cpu_seconds(pid: int) -> float:

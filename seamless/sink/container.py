@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import math
 import socket
 import time
@@ -21,6 +22,7 @@ _ANSWER_SECONDS = 30
 _DOCKERS = ("dockerd", "containerd", "runc", "crun", "apparmor_parser", "systemd\n")  # the programs that do its work
 _OWNER_LABEL = "org.seamless.daemon"
 _PIDS_LIMIT = 4096
+_MOST_REMEMBERED = 1024
 _CPU_PERIOD_MICROSECONDS = 100_000
 
 
@@ -40,10 +42,15 @@ class Sink:
     def resident_bytes(self) -> int:
         """The container's cgroup, and the shim that Docker keeps for it."""
         try:
-            shim = procfs.fields(f"/proc/{procfs.fields(f'/proc/{self.pid}/status')['PPid']}/status")
-            return cgroups.charged_bytes(cgroups.memory_cgroup(self.pid)) + procfs.size_bytes(shim.get("RssAnon", "0"))
+            cgroup, shim = _cgroup_and_shim(self)
+            return cgroups.charged_bytes(cgroup) + procfs.anonymous_bytes(shim)
         except (OSError, KeyError):
             return 0
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _cgroup_and_shim(sink: Sink) -> tuple[str, int]:
+    return str(cgroups.memory_cgroup(sink.pid)), int(procfs.fields(f"/proc/{sink.pid}/status")["PPid"])
 
 
 class Containers:

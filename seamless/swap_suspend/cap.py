@@ -41,7 +41,7 @@ class Cap:
 
     def charged_bytes(self) -> int:
         try:
-            return cgroups.charged_bytes(Path(self.cgroup))
+            return cgroups.charged_bytes(self.cgroup)
         except OSError:  # The VM is on disk, or has ended.
             return 0
 

@@ -142,12 +142,14 @@ class Cycle:
         cap = self.log.record.cap
         return cap.charged_bytes() if cap else 0, self.sink.resident_bytes()
 
-    def saved_bytes(self) -> int:
-        return max(0, self.log.record.awake_bytes + self.log.record.swapped_bytes - sum(self.resident_bytes()))
+    def saved_bytes(self, kept_bytes: int | None = None) -> int:
+        """`kept_bytes` is the sum of `resident_bytes`, if the caller has just read them."""
+        kept_bytes = sum(self.resident_bytes()) if kept_bytes is None else kept_bytes
+        return max(0, self.log.record.awake_bytes + self.log.record.swapped_bytes - kept_bytes)
 
-    def freed_bytes(self) -> int:
+    def freed_bytes(self, kept_bytes: int | None = None) -> int:
         """The one figure for the saving."""
-        return max(0, self.saved_bytes() - self.log.record.others_swapped_bytes)
+        return max(0, self.saved_bytes(kept_bytes) - self.log.record.others_swapped_bytes)
 
     def has_grown(self, by_bytes: int) -> bool:
         """Since it was trimmed."""

@@ -26,11 +26,12 @@ class _Seen:
     at: float  # on the monotonic clock, which nobody steps
     rates: Rates
     hindrance: str = ""
+    kept_bytes: int | None = None  # by a parked VM. Reading it for all of them at each wake would slow the next one.
 
     def needed_bytes(self) -> int:
         """It may ask the hypervisor."""
         if cycle := self.entry.lifecycle.away:
-            return sum(cycle.resident_bytes())
+            return sum(cycle.resident_bytes()) if self.kept_bytes is None else self.kept_bytes
         return max(0, self.entry.awake_bytes() - self.rates.would_save_bytes)
 
 
@@ -81,8 +82,9 @@ class Bookkeeper:
         """Asks nobody."""
         cycle, now = entry.lifecycle.away, time.monotonic()
         if cycle and cycle.log.record.state == State.PARKED and not cycle.triggers.first:
-            pauses = cycle.strategy.pauses
-            return _Seen(entry, now, Rates(pauses, not pauses, saved_bytes=cycle.freed_bytes()))
+            pauses, kept_bytes = cycle.strategy.pauses, sum(cycle.resident_bytes())
+            rates = Rates(pauses, not pauses, saved_bytes=cycle.freed_bytes(kept_bytes))
+            return _Seen(entry, now, rates, kept_bytes=kept_bytes)
         # Just after a wake the hypervisor's list is behind.
         if entry.state == State.FAILED or not (entry.lifecycle.cycle or entry.state == "running"):
             return _Seen(entry, now, Rates())

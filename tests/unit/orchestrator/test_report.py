@@ -11,10 +11,12 @@ import pytest
 from seamless.cli.main import main
 from seamless.client import BadMessage, SeamlessError, Tally, VmReport, VmStatus
 from seamless.config.settings import VmSettings
+from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.idle.gist import WAITING, gist
 from seamless.orchestrator.idle.visits import Monitor
 from seamless.orchestrator.store.ledger import DAY, HOUR, KEPT_SECONDS, OTHERS, Ledger, Rates
 from seamless.orchestrator.vms.advice import advise
+from seamless.protocol.api import WakeReport
 from seamless.protocol.codec import from_plain
 from tests.unit.fake_fleet import GIB
 from tests.unit.fake_service import TENANT, TENANT_NAME, call_as
@@ -33,6 +35,17 @@ def run(host, monkeypatch, capsys):
 
 def ledger_of(host):
     return host.daemon.operations.savings.ledger
+
+
+def test_a_parked_vms_memory_is_read_once_for_each_look_and_not_at_anothers_wake(host, monkeypatch):
+    host.define("web", "parked")
+    host.define("mail", "parked")
+    books, read = host.daemon._bookkeeper, []
+    monkeypatch.setattr(Cycle, "resident_bytes", lambda cycle: read.append(cycle.vm.name) or (5, 2))
+    books.keep_up()
+    books.notice(host.daemon.registry.get("mail"), WakeReport("a client", 0.1, "traffic", time.time()))
+    books._catch_up()
+    assert (read.count("web"), max(each.needed_bytes for each in ledger_of(host)._peaks.values())) == (1, 14)
 
 
 def test_old_slots_are_merged_without_loss_and_then_dropped(tmp_path):
