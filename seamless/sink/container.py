@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import docker
@@ -24,6 +25,7 @@ _ANSWER_SECONDS = 30
 _DOCKERS = ("dockerd", "containerd", "runc", "crun", "apparmor_parser", "systemd\n")  # the programs that do its work
 _OWNER_LABEL = "org.seamless.daemon"
 _RECIPE_LABEL = "org.seamless.recipe"
+_MOST_REMEMBERED = 1024
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,15 @@ class Sink:
     def resident_bytes(self) -> int:
         """Its cgroup's charge. A sink of the first release is a container, and has a shim as well."""
         try:
-            cgroup = cgroups.memory_cgroup(self.pid)
+            cgroup = _cgroup_of(self)
             return cgroups.charged_bytes(cgroup) + (0 if cgroup.name == self.name else shim_bytes(self.pid))
         except (OSError, KeyError):
             return 0
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _cgroup_of(sink: Sink) -> Path:
+    return cgroups.memory_cgroup(sink.pid)
 
 
 class Containers:
