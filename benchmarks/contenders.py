@@ -10,11 +10,13 @@ import libvirt
 from benchmarks import restore_in_guest
 from benchmarks.report import Sample
 from seamless.client import Client
+from seamless.config.settings import VmSettings
 from seamless.lab import guests, layout
 from seamless.lab.clients import Login, http_get
 from seamless.lab.layout import Station
 from seamless.linux import cgroups, procfs
 from seamless.linux.waiting import wait_until
+from seamless.orchestrator.cycle.steps.trim import LONG_SHARE
 from seamless.protocol.errors import SeamlessError
 from seamless.swap_suspend.cap import Cap
 from tests import released
@@ -98,9 +100,40 @@ class Guest:
             raise SeamlessError(f"criu restore failed in the guest: {' '.join(printed)}")
         return Sample(float(printed[-2]), self.charged_bytes())
 
-    def park(self) -> float:
+    def own_bytes(self) -> int:
+        return cgroups.own_bytes(cgroups.memory_cgroup(self._pid()))
+
+    def squeezed(self, request: Request, rounds: int) -> list[Sample]:
+        """One squeeze serves for all, as a request does not end it."""
+        park_seconds, samples = self.park("squeeze"), []
+        for _ in range(rounds):
+            time.sleep(_ASLEEP_SECONDS)
+            resident_bytes = self.charged_bytes()
+            samples.append(Sample(request(), resident_bytes, park_seconds=park_seconds))
+        self.settle()
+        return samples
+
+    def on_disk(self, request: Request) -> Sample:
+        name, began = self.station.name, time.time()
+        park_seconds = self.park("disk")
+        if not wait_until(lambda: any(e.kind == "laid_out" and e.at > began for e in self.api.events(name)), 600, 0.5):
+            raise SeamlessError(f"{name} was not laid out: {list(self.api.events(name))[-1]}")
+        resident_bytes = self.api.status(name).resident_bytes
+        sample = Sample(request(), resident_bytes, park_seconds=park_seconds)
+        self.settle()
+        return sample
+
+    def after_an_hour(self, request: Request) -> Sample:
+        """With no wait: its target is set to the share that the daemon would by then have trimmed it to."""
+        target_bytes = int(VmSettings().resident_target_bytes * LONG_SHARE)
+        self.api.policy(self.station.name, {"resident_target": f"{target_bytes >> 10} KiB"})
+        sample = self.seamless(request)
+        self.api.policy(self.station.name, {"resident_target": None})
+        return sample
+
+    def park(self, strategy: str | None = None) -> float:
         started = time.monotonic()
-        self.api.park(self.station.name)
+        self.api.park(self.station.name, strategy=strategy)
         return time.monotonic() - started
 
     def seamless(self, request: Request) -> Sample:

@@ -19,7 +19,7 @@ _STYLES = {
 
 def plot(results: dict[str, list[Sample]], machine: str, target: Path) -> None:
     """Each wake's time beside the memory that was kept meanwhile."""
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
     times, memory = figure.subplots(1, 2, sharey=True, width_ratios=(2, 1))
     for row, (name, samples) in enumerate(results.items()):
         colour = "tab:blue" if name.startswith("SEaMLESS") else "tab:gray"

@@ -84,7 +84,7 @@ def measure(_rounds: int) -> Report:
     steps = [later - earlier for earlier, later in itertools.pairwise(totals_mb)]
     targets = [
         Target("the daemon watching 100 awake guests, % of a core", watching, 2),
-        Target("200 sinks with keep-alives, % of a core", sum(busy.values()), 5),
+        Target("200 sinks with keep-alives, % of a core", sum(busy.values()), 3),
         Target("memory of the last 50 sinks against the first 50, ratio", steps[-1] / steps[0], 1.1),
     ]
     return Report({}, targets, {"% of a core": busy, f"MB in all, at each {_STEP} sinks": totals_mb})

@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections import defaultdict
 
-from benchmarks import throughput, worst_moment
+from benchmarks import throughput
 from benchmarks.contenders import Guest, http
 from benchmarks.report import Report, Sample, Target, median_ms, say, summarise
 from seamless.lab import layout
@@ -16,12 +16,32 @@ from seamless.linux.libc import PAGE_BYTES
 AWAKE, PAUSE, UNREHEARSED, MANAGED_SAVE = "awake", "pause only", "swap, unrehearsed", "virsh managedsave"
 HTTP, KEYSTROKE, FIRST = "SEaMLESS: HTTP", "SEaMLESS: keystroke", "SEaMLESS: first wake ever"
 CRIU = "criu restore in the guest"
-PLOTTED = (AWAKE, PAUSE, HTTP, KEYSTROKE, UNREHEARSED, CRIU, MANAGED_SAVE)
+HTTP_ONLY, HOUR = "SEaMLESS: HTTP alone", "SEaMLESS: HTTP, after an hour"
+SQUEEZE, DISK = "SEaMLESS: squeeze", "SEaMLESS: disk"
+PLOTTED = (AWAKE, PAUSE, SQUEEZE, HTTP, HOUR, KEYSTROKE, UNREHEARSED, CRIU, DISK, MANAGED_SAVE)
+_FEW_ROUNDS, _SETTLING_ROUNDS = 7, 6
 
 
 def _per_cpu_free_bytes() -> int:
     """The kernel hands these out first, but leaves them out of /proc/meminfo."""
     return sum(map(int, re.findall(r"count: +(\d+)", procfs.text("/proc/zoneinfo")))) * PAGE_BYTES
+
+
+def _first_park(guest: Guest) -> dict[str, object]:
+    """Where the memory goes that the cgroups give back."""
+
+    def sizes() -> dict[str, int]:
+        status, vm_bytes = guest.api.status(guest.station.name), guest.charged_bytes()
+        host = {name: procfs.meminfo_bytes(name) for name in ("MemAvailable", "AnonPages", "Shmem", "SUnreclaim")}
+        return host | {
+            "the per-CPU lists of free pages": _per_cpu_free_bytes(),
+            "the cgroups": vm_bytes + status.sink_bytes,
+            "of those, the disk image's cache": vm_bytes - guest.own_bytes(),
+        }
+
+    before = sizes()
+    guest.park()
+    return {"MiB of change at the first park": {name: size - before[name] >> 20 for name, size in sizes().items()}}
 
 
 def measure(rounds: int) -> Report:
@@ -38,13 +58,7 @@ def measure(rounds: int) -> Report:
         twin.checkpoint(twin_login)
         web(), twin_web()
 
-        before = (procfs.meminfo_bytes("MemAvailable"), ours.charged_bytes(), _per_cpu_free_bytes())
-        ours.park()
-        facts: dict[str, object] = {
-            "MiB that MemAvailable rose at the first park": (procfs.meminfo_bytes("MemAvailable") - before[0]) >> 20,
-            "MiB that the per-CPU lists of free pages rose": (_per_cpu_free_bytes() - before[2]) >> 20,
-            "MiB that the cgroups fell": (before[1] - ours.api.status(ours.station.name).resident_bytes) >> 20,
-        }
+        facts = _first_park(ours)
         samples[FIRST].append(ours.seamless(web))
         for number in range(rounds):
             say(f"Round {number + 1} of {rounds}")
@@ -56,8 +70,11 @@ def measure(rounds: int) -> Report:
             samples[KEYSTROKE].append(ours.seamless(login.keystroke_seconds))
             samples[MANAGED_SAVE].append(twin.managed_save(twin_web))
         facts["seconds of each step of the last park"] = ours.api.status(ours.station.name).park_phases
-        for name, request in (("HTTP", web), ("keystroke", login.keystroke_seconds)):
-            facts[f"ms for {name} at moments of a park"] = worst_moment.delays_ms(ours, request)
+        few = range(min(rounds, _FEW_ROUNDS))
+        samples[HTTP_ONLY] = [ours.seamless(web) for _ in range(_SETTLING_ROUNDS + len(few))][_SETTLING_ROUNDS:]
+        samples[HOUR] = [ours.after_an_hour(web) for _ in few]
+        samples[SQUEEZE] = ours.squeezed(web, len(few))
+        samples[DISK] = [ours.on_disk(web) for _ in few]
     speeds, slowdown = throughput.measure(ours)
     return Report(samples, [*_targets(samples), slowdown], facts | speeds)
 
@@ -68,13 +85,18 @@ def _targets(samples: dict[str, list[Sample]]) -> list[Target]:
         summarise(samples[HTTP]),
         median_ms(samples[KEYSTROKE]),
     )
+    pause_ms, hour = median_ms(samples[PAUSE]), summarise(samples[HOUR])
     return [
+        Target("HTTP 95th percentile against its median, ratio", web["p95_ms"] / web["median_ms"], 2),
+        Target("keystroke median against pause only, ratio", keystroke_ms / pause_ms, 4),
+        Target("resident after an hour, MB", hour["resident_mb"], 24),
+        Target("HTTP median after an hour against the usual one, ratio", hour["median_ms"] / web["median_ms"], 2),
         Target("HTTP median at most M/25, ms", web["median_ms"], saved_ms / 25),
         Target("HTTP 95th percentile at most M/10, ms", web["p95_ms"], saved_ms / 10),
-        Target("HTTP median against pause only, ratio", web["median_ms"] / median_ms(samples[PAUSE]), 2),
+        Target("HTTP median against pause only, ratio", web["median_ms"] / pause_ms, 2),
         Target("keystroke median at most M/15, ms", keystroke_ms, saved_ms / 15),
         Target("keystroke median at most a fifth of criu restore, ms", keystroke_ms, median_ms(samples[CRIU]) / 5),
         Target("first wake at most M/8, ms", median_ms(samples[FIRST]), saved_ms / 8),
-        Target("resident with nginx and a login, MB", web["resident_mb"], 64),
-        Target("the sink with its shim, MB", web["sink_mb"], 8),
+        Target("resident with nginx and a login, MB", web["resident_mb"], 40),
+        Target("the sink, MB", web["sink_mb"], 8),
     ]

@@ -11,9 +11,9 @@ from seamless.protocol.errors import RolledBack
 # In the other steps the VM runs, with its memory in place and nothing held.
 _MOMENTS = (
     ("cap", 0.5),
-    *(("copy", part) for part in (0.45, 0.6, 0.8)),
+    *(("copy", part) for part in (0.45, 0.6, 0.8, 0.9)),
     *(("rehearse", part) for part in (0.3, 0.6)),
-    ("trim", 0.5),
+    *(("trim", part) for part in (0.5, 0.8)),
 )
 
 

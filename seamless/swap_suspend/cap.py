@@ -106,7 +106,7 @@ class Cap:
             self.lift()
         self._await_disk(0, proceed)
         for _ in range(_FRUITLESS_STEPS):
-            self.squeeze(floor_bytes + min(len(kept) * PAGE_BYTES, _anonymous_bytes(pid)), proceed)
+            self.squeeze(floor_bytes + min(len(kept) * PAGE_BYTES, _swappable_bytes(pid)), proceed)
 
     def _await_disk(self, least_seconds: float, proceed: Callable[[], None]) -> None:
         started = time.monotonic()
@@ -156,7 +156,7 @@ class Cap:
                 Path(self.cgroup, name).write_text(value)
 
 
-def _anonymous_bytes(pid: int) -> int:
+def _swappable_bytes(pid: int) -> int:
     try:
         status = procfs.fields(f"/proc/{pid}/status")
         return sum(procfs.size_bytes(status[name]) for name in ("RssAnon", "RssShmem"))

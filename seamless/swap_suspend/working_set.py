@@ -20,7 +20,7 @@ _FADING, _REHEARSED_WORTH, _LATE_WORTH, _GUESS_WORTH = 0.8, 0.3, 0.1, 0.2
 _MOST_GUESSED_PAGES = 4096
 _GUESSES_SHARE = 0.65  # Beyond this much of the target, only pages that wakes have used are kept.
 _TESTED_ONE_IN = 13
-_MOVED_SHARE, _MOST_UNUSED_SHARE = 0.04, 0.3
+_MOVED_SHARE, _MOST_UNUSED_SHARE, _OUTDATING_SHARE = 0.04, 0.3, 0.5
 _PAGES_AT_ONCE = 256
 
 
@@ -53,6 +53,9 @@ class WorkingSet:
     def is_rehearsed(self) -> bool:
         return bool(self._rehearsal)
 
+    def has_served(self, pid: int, port: int) -> bool:
+        return any(wake.port == port for wake in self._wakes_of(pid))
+
     def is_taught(self, pid: int, servers: Collection[object]) -> bool:
         """Whether real wakes of these very servers have shown more than a rehearsal could."""
         return sum(wake.servers.issuperset(servers) for wake in self._wakes_of(pid)) >= _TEACHING_WAKES
@@ -76,7 +79,9 @@ class WorkingSet:
         used = set(mapped).difference(self._premapped)
         last = set(next((wake.early for wake in self._wakes if wake.port == port), ()))
         tested = last.intersection(self._tested)
-        if len(tested - used) <= len(tested) * _MOST_UNUSED_SHARE:
+        if len(tested - used) > len(tested) * _OUTDATING_SHARE:  # The next park rehearses again.
+            self._wakes.clear()
+        elif len(tested - used) <= len(tested) * _MOST_UNUSED_SHARE:
             used |= last.union(self._certain).intersection(self._premapped)
         self._wakes.appendleft(_Wake(port, frozenset(servers), array("Q", used)))
 
@@ -102,7 +107,8 @@ class WorkingSet:
 
         Only the cgroup can tell what a page costs, so `has_room` says whether it is below a share of the target.
         """
-        is_fresh = self._rehearsal is not self._rehearsed
+        # A daemon that has taken the park over knows only what its predecessor left mapped.
+        is_fresh = self._rehearsal is not self._rehearsed or not (self._rehearsal or self._wakes_of(pid))
         possible = mapped_pages(pid) if is_fresh else ()
         certain = self._certain_among(self._rehearsal)
         ranked, free, (sure, tested) = self._ranked(pid, certain, possible), shared_pages(pid), self._habitual(pid)
@@ -112,8 +118,10 @@ class WorkingSet:
         costly = [page for page in ranked if page in used and page not in free]
         self.expect(costly[:most_pages])
         self._line_up(pid, set(costly[most_pages:]), last_wakes.values())
-        empty(kept := sure.intersection(costly[:most_pages]))
-        read_back(pid, vectors(kept := kept | sure & free))
+        kept = sure.intersection(costly[:most_pages]) | sure & free
+        self._premapped, self._tested = array("Q", kept), ()  # if a wake cuts this short
+        empty(kept - free)
+        read_back(pid, vectors(kept))
         for share, pages in ((1, used - kept), (_GUESSES_SHARE, set(ranked) - used)):
             waiting = [page for page in ranked if page in pages]
             for first in range(0, len(waiting), _PAGES_AT_ONCE):

@@ -11,13 +11,14 @@ from seamless.config.settings import MIB
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.steps.pause import Pause
 from seamless.orchestrator.cycle.steps.trim import Trim
-from seamless.orchestrator.cycle.wake import end_turn, take_turn
+from seamless.orchestrator.cycle.wake import end_turn, set_clock, take_turn
+from seamless.orchestrator.guest.guest import Capability
 from seamless.protocol import guest
 from seamless.protocol.errors import SeamlessError
 
 _ANSWER_SECONDS = 2.0
 _CONFIRMING_SECONDS = 0.15  # for the peer's first message under the new keys
-_CLOCK_SECONDS = 1.0
+_CLOCK_SECONDS, _REQUEST_SECONDS = 1.0, 0.05
 # Watchdogs of frozen gateways count this time. When it is spent, the next cause gets a whole wake.
 _MOST_SECONDS = guest.ABANDONED_SECONDS / 3
 _GROWTH_BYTES = 8 * MIB
@@ -32,10 +33,11 @@ def run_briefly(cycle: Cycle, cause: str, spent_seconds: float) -> float:
         return 0
     started = time.monotonic()
     take_turn(cycle)
+    _prepare_wake(cycle)
     cycle.guest.note_paused(False)
     cycle.machine.resume()
     cycle.resumed_seconds = time.monotonic() - started
-    if gate.may_be_used():
+    if gate.may_be_used() and not cycle.setting_clock:
         with contextlib.suppress(SeamlessError):
             cycle.guest.set_clock(_CLOCK_SECONDS)
     if gate.run_briefly():
@@ -43,9 +45,23 @@ def run_briefly(cycle: Cycle, cause: str, spent_seconds: float) -> float:
         cycle.triggers.wanted.wait(_CONFIRMING_SECONDS)
     while cycle.guest.is_setting_clock and not cycle.triggers.wanted.wait(_CONFIRMING_SECONDS):
         pass
+    if cycle.setting_clock and not cycle.triggers.wanted.wait(_REQUEST_SECONDS):
+        with contextlib.suppress(SeamlessError):  # A pause would leave that request hanging.
+            cycle.setting_clock()
     cycle.step(Pause).do()
+    cycle.setting_clock = None
     end_turn(cycle)
     ran_seconds = time.monotonic() - started
     if cycle.has_grown(_GROWTH_BYTES):
         cycle.log.note(**cycle.step(Trim).do() or {})
     return ran_seconds
+
+
+def _prepare_wake(cycle: Cycle) -> None:
+    """The first caller at a port that has had clients most likely has a request. Later ones are more often scanners."""
+    pid, ahead, pages = cycle.log.record.hardware.pid, cycle.host.workers.ahead, cycle.working_set
+    port = min(cycle.traffic.gate.waiting_ports(), default=0)
+    if port and not cycle.resumed_seconds and pages.has_served(pid, port):
+        if Capability.INSIGHT in cycle.guest.can:
+            cycle.setting_clock = ahead("clock", lambda: set_clock(cycle))
+        ahead("pages", lambda: pages.fetch_spare(pid, port))

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -82,6 +82,7 @@ class Cycle:
         self.outlived_host = record.is_from_earlier_boot  # until it turns out to have stayed parked
         self.round, self.signs = vm.round, vm.signs
         self.resumed_seconds = 0.0  # that the last brief run took to begin
+        self.setting_clock: Callable[[], None] | None = None  # waits for what the present brief run has begun
         self.course = Course(vm.name, State.PARKED if record.state == State.PARKED else State.PARKING)
         self.triggers = Triggers()
         self.guest.is_wanted = lambda: self.course.state is State.PARKING and self._must_turn_round()

@@ -52,12 +52,15 @@ def wake(cycle: Cycle) -> Woken:
     used_pages = ahead("pages", lambda: _follow_pages(cycle, port)) if cycle.strategy.in_swap else lambda: None
     # The request waits in the agent's channel, and is the first thing that the guest finds.
     has_channel = Capability.INSIGHT in cycle.guest.can and not has_new_qemu(record)
-    early = ahead("clock", lambda: _set_clock(cycle)) if was_paused and has_channel else None
+    early, cycle.setting_clock = cycle.setting_clock, None
+    is_ahead = bool(early) or (has_channel and not gate.runs_briefly)  # of the resume
 
     def begin_clock() -> None:
         nonlocal early
-        early = early or ahead("clock", lambda: _set_clock(cycle))
+        early = early or ahead("clock", lambda: set_clock(cycle))
 
+    if was_paused and has_channel:
+        begin_clock()
     copied_ports = {socket.local.port for group in groups for socket in group.sockets}
     # If the client is waiting for another server, the copies would only take the host's CPUs and the guest's from it.
     if groups and (cycle.copies.wanted or not port or gate.waiting_ports() & copied_ports):
@@ -70,7 +73,7 @@ def wake(cycle: Cycle) -> Woken:
                 resume(cycle, begin_clock)
         with phase("clock", "setting its clock"), cycle.surviving("setting its clock"), contextlib.suppress(NoAnswer):
             # The client is not kept waiting for a slow agent. Its clock is then set after the wake.
-            is_stale = has_channel and not gate.runs_briefly and phases["resume"] > _STALE_SECONDS
+            is_stale = is_ahead and phases["resume"] > _STALE_SECONDS
             _finish_clock(cycle, early, is_stale)
     ports = gate.open()
     if groups and ports and not cycle.copies.wanted and not ports & copied_ports:
@@ -105,7 +108,7 @@ def end_turn(cycle: Cycle) -> None:
         weight.restore()
 
 
-def _set_clock(cycle: Cycle) -> None:
+def set_clock(cycle: Cycle) -> None:
     faults.point("wake.clock")
     if cycle.guest.is_there():
         cycle.guest.set_clock(_CLOCK_SECONDS)
@@ -118,7 +121,7 @@ def _finish_clock(cycle: Cycle, early: Callable[[], None] | None, is_stale: bool
     if early:
         with contextlib.suppress(SeamlessError):
             early()
-    _set_clock(cycle)
+    set_clock(cycle)
 
 
 def _bring_copies_home(cycle: Cycle) -> None:

@@ -53,6 +53,7 @@ class ParkRecord:
     cpu_weight: CpuWeight | None = None
     quiet: tuple[QuietConnection, ...] = ()
     trimmed_bytes: int = 0  # what its cgroup was charged at the end of the park
+    keeps_least: bool = False  # It has been trimmed as a VM that has slept for long.
     problem: str = ""  # why its wake waits for the operator
     boot_id: str = ""  # of the host when the park began
     alarm_for_work: bool = False  # It parks again when that is over.

@@ -16,7 +16,7 @@ from seamless.swap_suspend import inherited
 from seamless.swap_suspend.working_set import WorkingSet
 
 _COUNTED_PAGE_TABLE_BYTES = 4 * MIB  # towards `resident_target`; a guest of 1 GiB has less
-_LONG_SECONDS, _LONG_SHARE = 3600, 0.38
+_LONG_SECONDS, LONG_SHARE = 3600, 0.38
 
 
 def is_long_asleep(record: ParkRecord) -> bool:
@@ -41,9 +41,8 @@ class Trim(Step):
         # They cannot be swapped, and those of a large guest would leave no room for the pages that it wakes with.
         table_bytes = _page_table_bytes(pid) + cap.nested_table_bytes()
         floor_bytes = max(FLOOR_BYTES, table_bytes + MIB)
-        target_bytes = self.settings.resident_target_bytes
-        if is_long_asleep(record):
-            target_bytes = int(target_bytes * _LONG_SHARE)
+        keeps_least = is_long_asleep(record)
+        target_bytes = int(self.settings.resident_target_bytes * (LONG_SHARE if keeps_least else 1))
         most_bytes = target_bytes + max(0, table_bytes - _COUNTED_PAGE_TABLE_BYTES)
 
         def empty(but: Collection[int]) -> None:
@@ -62,7 +61,7 @@ class Trim(Step):
             return cap.charged_bytes() + MIB < most_bytes - target_bytes * (1 - share)
 
         self.working_set.keep(pid, max(0, most_bytes - floor_bytes - MIB) // PAGE_BYTES, empty, has_room)
-        return {"trimmed_bytes": cap.charged_bytes()}
+        return {"trimmed_bytes": cap.charged_bytes(), "keeps_least": keeps_least}
 
 
 def _page_table_bytes(pid: int) -> int:
