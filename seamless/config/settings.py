@@ -102,7 +102,7 @@ class VmSettings(kind.Table):
     locked: Many[kind.TenantKey] = ()
     "Keys that its owners may not override, such as `idle_after`. Their earlier changes of these are taken back"
     owner_overrides_last_seconds: OrOff[kind.Period] = None
-    "How long an owner's change of the policy, or their `keep-awake`, may last"
+    "How long an owner's change of the policy, their `keep-awake`, or an inhibitor in the guest may last"
     strategy: kind.StrategyName = "swap"
     "`swap`, `ram` (pause only), [`disk`](../disk.md) (no QEMU) or [`squeeze`](../choosing.md#how-deep) (never pause)"
     copies: kind.Copies = "auto"
@@ -120,7 +120,7 @@ class VmSettings(kind.Table):
     hold_deadline_seconds: kind.Deadline = 5.0
     "How long one gateway may stay frozen before its copy runs"
     resident_target_bytes: kind.Size = 52 * MIB
-    "The most RAM that a VM in `swap` keeps, apart from page tables beyond 4 MiB. Less makes wakes slower"
+    "The most RAM that a VM in `swap` keeps, apart from page tables beyond 4 MiB; after an hour, 38% of it. Less slows wakes"
     idle_after_seconds: OrOff[kind.Period] = None
     "Park after this long without use"
     observe_only: kind.Boolean = False

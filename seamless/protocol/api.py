@@ -49,14 +49,14 @@ class WakeReport:
 class VmStatus:
     name: str
     state: str  # "running", "parking", "parked", "waking", "failed", or libvirt's own "stopped" and "paused"
-    resident_bytes: int = 0  # the VM's cgroup plus its sink's, shim included
+    resident_bytes: int = 0  # the VM's cgroup plus its sink's
     wakes: int = 0
     last_wake: Optional[WakeReport] = None
     gateways: tuple[GatewayStatus, ...] = ()
     memory_bytes: int = 0  # the size of the VM
     saved_bytes: int = 0  # what it would cost with all its memory in RAM, less what it costs now
     sink_bytes: int = 0  # the sink's part of resident_bytes
-    shared_bytes: int = 0  # the tracer and the cached files, which serve all parked VMs
+    shared_bytes: int = 0  # the tracer, the sinks' container and the cached files, which serve all parked VMs
     strategy: Optional[str] = None  # With "squeeze", a parked VM runs on.
     parked_at: Optional[float] = None  # Unix time
     park_phases: dict[str, float] = field(default_factory=dict)  # seconds that each step of the last park took

@@ -33,6 +33,8 @@ if "waiting" in sys.argv:
 if "threads" in sys.argv:
     threading.Thread(target=beat, daemon=True).start()
 os.write(0, struct.pack("Q", ctypes.addressof(ctypes.c_char.from_buffer(page))))
+if "elsewhere" in sys.argv:  # As a login's monitor, which holds the connection and waits for a pipe.
+    ctypes.CDLL(None).poll(struct.pack("ihh", os.pipe()[0], 1, 0), 1, -1)
 while True:
     try:
         os.read(0, 1)

@@ -56,6 +56,23 @@ def test_the_quick_start_parks_a_vm_and_leaves_the_firewall_alone(operator):
     assert operator.in_guest("env -i PATH=/usr/bin:/bin seamless-agent --version").startswith("seamless-agent ")
 
 
+def test_the_readme_leads_from_observing_to_why_a_vm_does_not_park(operator):
+    block = re.search(r"```sh\nscripts/package.*?\n(.*?)\n```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    operator.run("mkdir dist; ln seamless_*.deb dist/")
+    operator.opened.callback(operator.run, "seamless policy web1 --idle-after off")
+    printed = {}
+    for line in block.splitlines():
+        command = line.partition("#")[0]
+        if command.startswith("seamless why"):
+            operator.in_guest("seamless-agent inhibit --for 1h --why backup")
+            operator.opened.callback(operator.in_guest, "seamless-agent inhibit --end")
+            eventually(lambda: "backup" in operator.run("sleep 5; seamless why web1"), SLOW_SECONDS)
+        printed[command.split()[1]] = output = operator.run(f"yes | {command} 2>&1")
+        print(f"# {command}", output[-3000:], sep="\n")
+    assert re.search(r"^web1 ", printed["report"], re.MULTILINE)
+    assert "backup" in printed["why"]
+
+
 def test_the_package_has_its_manual_completions_and_metrics(operator):
     # Like a container, the host's image leaves man pages out when it unpacks a package.
     listing = run("dpkg-deb", "--contents", package("seamless"))

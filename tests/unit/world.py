@@ -13,10 +13,11 @@ from seamless.linux import procfs
 from seamless.network.frames import SYN, parse
 from seamless.network.wires import TapWire
 from seamless.orchestrator.capacity.admission import Admission
-from seamless.orchestrator.cycle import go_round, resume, tidy_up, traffic
+from seamless.orchestrator.cycle import go_round, resume, tidy_up, traffic, wake
 from seamless.orchestrator.cycle.cycle import Vm
 from seamless.orchestrator.cycle.lifecycle import Lifecycle
 from seamless.orchestrator.cycle.state import State
+from seamless.orchestrator.cycle.steps import rehearse
 from seamless.orchestrator.guest.guest import Guest
 from seamless.orchestrator.sinks import copies
 from seamless.orchestrator.sinks.placing import Sites
@@ -343,8 +344,15 @@ class World:
             (Hardware, "is_alive", lambda _: self.machine.now in ("running", "paused")),
             (procfs, "meminfo_bytes", lambda _: 1 << 40),
             (balloon, "worthwhile_bytes", lambda *_: 256 * MIB),
-            (working_set, "mapped_pages", lambda _: []),
+            *((module, "mapped_pages", lambda _: []) for module in (working_set, rehearse, wake)),
+            (working_set, "shared_pages", lambda _: set()),
             (working_set, "read_back", nothing),
+            (working_set, "page_out_together", nothing),
+            (
+                Cap,
+                "squeeze_to_pages",
+                lambda cap, _pid, _kept, floor_bytes, proceed: squeeze(cap, floor_bytes, proceed),
+            ),
             (squeezing, "LOOK_SECONDS", 0.001),
             (CpuWeight, "of", lambda _: CpuWeight(str(self.weight), 100)),
             (Cap, "of", lambda _: Cap(str(self.folder), {})),

@@ -84,6 +84,18 @@ def test_the_memory_goes_to_the_host_and_comes_back_intact(vm):
     eventually(lambda: "seamless:parked" not in virsh("dumpxml", vm.name))
 
 
+def test_repeated_parks_stay_within_their_target_and_keep_the_memory_and_the_time(vm):
+    login = vm.login(*PATIENT)
+    checksum = login.run("head -c 8M /dev/urandom > /run/file; cksum < /run/file")
+    for target_mib in (52, 52, 52, 52, 20, 20, 52):  # At 20, part of what a wake uses is written out anew.
+        vm.policy(resident_target=f"{target_mib} MiB")
+        status = vm.park()
+        assert status.resident_bytes - status.sink_bytes < target_mib + 2 << 20
+        reply, now = vm.get(), time.time()
+        assert abs(email.utils.parsedate_to_datetime(re.search(r"Date: (.*)\r", reply)[1]).timestamp() - now) <= 2
+    assert login.run("cksum < /run/file; rm /run/file") == checksum
+
+
 def test_the_balloon_spares_the_swap_what_the_guest_has_freed(vm):
     vm.run("python3 -c 'b\"x\" * (500 << 20)'")
     qemu = (layout.RUN / f"libvirt/qemu/{vm.name}.pid").read_text()

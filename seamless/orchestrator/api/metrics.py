@@ -132,7 +132,7 @@ class _VmGauges(Collector):
                 family.add_metric([printable(vm.name)], float(value))
             yield family
         shared_bytes = max((vm.shared_bytes for vm in statuses), default=0)
-        yield GaugeMetricFamily("seamless_shared_bytes", "What all parked VMs share: tracer and files.", shared_bytes)
+        yield GaugeMetricFamily("seamless_shared_bytes", "RAM that serves all parked VMs.", shared_bytes)
 
     def _statuses(self) -> Iterator[VmStatus]:
         """The counters matter most when libvirt is in trouble, so its errors must not fail the scrape."""

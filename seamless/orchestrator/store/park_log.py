@@ -44,7 +44,7 @@ class ParkLog:
                     for each in self.record.gateways
                 )
             )
-        self.event("guarded", f"{group.name} is guarded: {reason}")
+        self.event("guarded", f"{group.name} has no running stand-in copy: {reason}")
 
     def note_loss(self, message: str) -> None:
         self.losses.append(message)

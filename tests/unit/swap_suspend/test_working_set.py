@@ -1,15 +1,10 @@
 """Which of a paused VM's pages are kept, mapped and fetched at the wake."""
 
-import ctypes
 import itertools
 import mmap
-import os
-import random
 
 import pytest
 
-from seamless.linux import procfs
-from seamless.linux.memory import HUGE_PAGE_BYTES, RESIDENT, areas_of, page_runs
 from seamless.swap_suspend import working_set
 from seamless.swap_suspend.working_set import WorkingSet
 
@@ -26,6 +21,15 @@ class Qemu:
         monkeypatch.setattr(working_set, "mapped_pages", lambda _: list(self.mapped))
         monkeypatch.setattr(working_set, "map_pages", lambda _, pages: self.mapped.update(pages))
         monkeypatch.setattr(working_set, "read_back", self._read_back)
+        self.shared, self.left, self.written_anew = set(), set(), []
+        monkeypatch.setattr(working_set, "shared_pages", lambda _: self.shared)
+        monkeypatch.setattr(working_set, "page_out_together", self._page_out_together)
+
+    def _page_out_together(self, _pid, _pages, anew):
+        self.written_anew += [anew] if anew else []
+
+    def _empty(self, but):
+        self.left, self.cached, self.mapped = set(but), set(but), set(but)
 
     def _read_back(self, _pid, vectors):
         numbers = itertools.chain(*vectors)
@@ -33,14 +37,16 @@ class Qemu:
             self.cached.update(range(start, start + length, PAGE))
 
     def park(self, rehearsed, blocks):
-        self.mapped = sorted(rehearsed)
-        self.pages.remember_rehearsal(1)
-        self.cached, self.mapped = set(), set()
-        self.pages.keep(1, (), lambda: len(self.cached) < blocks * 256)
+        if rehearsed:
+            self.mapped = sorted(rehearsed)
+            self.pages.remember_rehearsal(1)
+        self.pages.keep(
+            1, blocks * 256, self._empty, lambda share: len(self.cached - self.shared) < blocks * 256 * share
+        )
 
-    def wake(self, port, used):
+    def wake(self, port, used, servers=()):
         self.mapped |= used
-        self.pages.remember_wake(1, port)
+        self.pages.remember_wake(1, port, self.mapped, servers)
 
 
 @pytest.fixture
@@ -92,38 +98,68 @@ def test_what_did_not_fit_is_fetched_when_its_port_is_wanted(qemu):
     assert qemu.cached == block(0) | block(3) | block(1)
 
 
-@pytest.mark.parametrize("advice", [mmap.MADV_NOHUGEPAGE, mmap.MADV_HUGEPAGE])
-def test_a_range_that_is_used_throughout_counts_unless_it_is_one_huge_page(advice):
-    def huge_bytes():
-        return procfs.size_bytes(procfs.fields("/proc/self/smaps_rollup")["AnonHugePages"])
-
-    with mmap.mmap(-1, 2 * HUGE_PAGE_BYTES, mmap.MAP_PRIVATE) as memory:
-        memory.madvise(advice)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        offset, before = -start % HUGE_PAGE_BYTES, huge_bytes()
-        for page in random.Random(0).sample(range(offset, offset + HUGE_PAGE_BYTES, PAGE), 512):
-            memory[page] = 1
-        is_huge = huge_bytes() > before  # The kernel may have none to give.
-        found = [page for page in working_set.mapped_pages(os.getpid()) if start <= page < start + len(memory)]
-    assert len(found) == (0 if is_huge and not os.geteuid() else 512)
+def test_only_two_wakes_of_the_same_servers_make_a_rehearsal_needless(qemu):
+    verdicts = []
+    for servers in (["nginx"], ["nginx", (7, 8)], ["nginx", (7, 8)]):
+        qemu.park(block(0), 3)
+        qemu.wake(80, block(1), servers)
+        verdicts.append([qemu.pages.is_taught(1, each) for each in (["nginx"], ["nginx", (7, 8)], [(9, 10)])])
+    assert verdicts == [[False, False, False], [True, False, False], [True, True, False]]
+    assert not qemu.pages.is_taught(2, ["nginx"])
 
 
-def test_the_pages_of_the_largest_area_are_listed_last(monkeypatch):
-    monkeypatch.setattr(working_set, "_MOST_PAGES", 1 << 30)
-    with mmap.mmap(-1, 1 << 30) as ram:
-        ram[0] = 1
-        start = ctypes.addressof(ctypes.c_char.from_buffer(ram))
-        touched = working_set.mapped_pages(os.getpid())
-    assert touched[-1] == start < max(touched)
+def test_each_ports_pages_stay_in_ram_through_a_park_although_the_ports_take_turns(qemu):
+    for _ in range(3):
+        for port, used in ((22, block(1)), (80, block(2))):
+            qemu.park(None, 3)
+            qemu.wake(port, block(0) | used)
+    qemu.park(None, 3)
+    assert qemu.cached == block(0) | block(1) | block(2)
+    assert 0.9 < len(qemu.left) / len(qemu.cached) < 1
 
 
-def test_pages_are_mapped_in_a_real_process_and_holes_are_passed_over(tmp_path):
-    (tmp_path / "memory").write_bytes(b"x" * PAGE)
-    with (tmp_path / "memory").open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ):
-        pid = os.getpid()
-        maps = open(f"/proc/{pid}/maps").read().splitlines()  # noqa: SIM115
-        start = int(next(line for line in maps if str(tmp_path) in line).partition("-")[0], 16)
-        area = [each for each in areas_of(pid) if each.start == start]
-        assert not list(page_runs(pid, area, RESIDENT))
-        working_set.map_pages(pid, [PAGE, start])
-        assert list(page_runs(pid, area, RESIDENT)) == [(start, start + PAGE)]
+def test_when_a_wake_uses_other_pages_than_ever_the_next_park_rehearses_again(qemu):
+    for used in [block(1)] * 3:
+        qemu.park(None, 3)
+        qemu.wake(80, used)
+    qemu.park(None, 3)
+    assert qemu.pages.is_taught(1, ())
+    qemu.wake(80, block(2))
+    assert not qemu.pages.is_taught(1, ())
+
+
+def test_pages_that_came_only_after_the_answer_do_not_fill_the_target(qemu):
+    for _ in range(3):
+        qemu.park(None, 6)
+        qemu.wake(80, block(0))
+        qemu.mapped |= set().union(*map(block, range(1, 9)))
+        qemu.pages.remember_aftermath(1)
+    qemu.park(None, 6)
+    assert block(0) < qemu.cached
+    assert len(qemu.cached) == 4 * 256
+
+
+def test_files_that_all_vms_share_take_no_room_from_a_wakes_own_pages(qemu):
+    qemu.shared = block(0) | block(1)
+    for _ in range(3):
+        qemu.park(None, 1)
+        qemu.wake(80, qemu.shared | block(2))
+    qemu.park(None, 1)
+    assert qemu.cached >= block(2)
+    assert len(qemu.left) > 0.9 * 256
+
+
+def test_what_a_wake_must_fetch_is_written_out_in_one_piece_once(qemu):
+    qemu.park(None, 1)
+    qemu.wake(80, block(0))
+    qemu.park(None, 1)
+    qemu.wake(80, block(0) | block(1))
+    for _ in range(2):
+        qemu.park(None, 1)
+    assert qemu.written_anew == [block(1)]
+
+
+def test_a_daemon_that_has_taken_a_park_over_keeps_what_it_finds_mapped(qemu):
+    qemu.mapped = block(3)
+    qemu.park(None, 2)
+    assert qemu.cached == block(3)

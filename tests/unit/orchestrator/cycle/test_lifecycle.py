@@ -22,10 +22,10 @@ from seamless.orchestrator.guest import agent
 from seamless.protocol import guest
 from seamless.protocol.api import STRATEGIES
 from seamless.protocol.errors import Refused, RolledBack
-from seamless.sink.container import Sink
 from seamless.swap_suspend import working_set
 from seamless.swap_suspend.cap import Cap
 from seamless.swap_suspend.working_set import WorkingSet
+from tests.driving import eventually
 from tests.unit import world as world_module
 from tests.unit.world import PATIENCE_SECONDS, PAUSING, PlainGuest
 
@@ -135,17 +135,36 @@ def test_a_squeezed_vm_runs_on_with_nothing_around_it_and_can_be_paused_from_the
     world.assert_all_is_undone()
 
 
-def test_a_round_keeps_the_sink_and_the_rehearsal_until_it_ends(world, monkeypatch):
-    monkeypatch.setattr(Sink, "is_alive", lambda _: True)
+def test_a_round_keeps_the_rehearsal_until_it_ends(world, monkeypatch):
     monkeypatch.setattr(WorkingSet, "is_rehearsed", True)
     for _ in range(3):
         world.park("swap")
         cycle = world.lifecycle.cycle
         cycle.triggers.wake_for("upkeep", "a test")
         cycle.course.wait(lambda cycle=cycle: cycle.course.state is State.ENDED, PATIENCE_SECONDS)
-    asked = Counter(world.points)
-    assert (asked["docker.start"], asked["agent.Rehearse"], len(world.site.running)) == (1, 1, 1)
-    world.lifecycle.drop_spare()
+    assert world.points.count("agent.Rehearse") == 1
+    world.lifecycle.end_round()
+    world.park("swap")
+    assert world.points.count("agent.Rehearse") == 2
+    world.lifecycle.wake("a test")
+    world.assert_all_is_undone()
+
+
+def test_a_vm_that_has_slept_for_an_hour_is_trimmed_once_more_to_less(world, monkeypatch):
+    limits = []
+    monkeypatch.setattr(WorkingSet, "keep", lambda _self, _pid, most_pages, *_: limits.append(most_pages))
+    world.park("swap")
+    cycle = world.lifecycle.cycle
+    for seconds, trims in ((3500, 1), (3700, 2), (9000, 2)):
+        cycle.log.update(rest_since=time.time() - seconds)
+        parked_monitor.look_at(cycle)
+        for _ in range(2):  # The second errand follows whatever the first has roused the VM's thread to.
+            cycle.triggers.have_done(lambda: None)
+            time.sleep(0.05)
+        eventually(lambda trims=trims: len(limits) == trims)
+    assert limits[1] < limits[0] * 0.4
+    assert cycle.course.state is State.PARKED
+    world.lifecycle.wake("a test")
     world.assert_all_is_undone()
 
 
