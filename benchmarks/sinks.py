@@ -41,7 +41,7 @@ def _docker_and_sinks() -> dict[str, list[int]]:
 
 
 def _container_bytes() -> int:
-    return sum(SinkCgroups(pid).shared_bytes() + shim_bytes(pid) for pid in containers().values() if pid)
+    return sum(SinkCgroups(pid, "").shared_bytes() + shim_bytes(pid) for pid in containers().values() if pid)
 
 
 def measure(_rounds: int) -> Report:

@@ -120,7 +120,7 @@ class VmSettings(kind.Table):
     hold_deadline_seconds: kind.Deadline = 5.0
     "How long one gateway may stay frozen before its copy runs"
     resident_target_bytes: kind.Size = 52 * MIB
-    "The most RAM that a VM in `swap` keeps, apart from page tables beyond 4 MiB; after an hour, 38% of it. Less slows wakes"
+    "The most RAM that `swap` keeps, apart from page tables beyond 4 MiB; after an hour, 38% of it. Less slows wakes"
     idle_after_seconds: OrOff[kind.Period] = None
     "Park after this long without use"
     observe_only: kind.Boolean = False

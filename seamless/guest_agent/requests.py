@@ -25,6 +25,8 @@ from seamless.protocol.inventory import Inventory
 from seamless.protocol.release import VERSION
 from seamless.protocol.state import Delta, Update
 
+_MOST_LEAD_NS = 5 * 10**9
+
 
 class Requests:
     def __init__(self, keep_clock: bool) -> None:
@@ -64,7 +66,8 @@ class Requests:
         }
 
     def _set_clock(self, request: guest.SetClock) -> None:
-        if not self._keep_clock:
+        # A guest that was hardly paused would go back by the time that the request took to come.
+        if not self._keep_clock and not 0 <= time.time_ns() - request.unix_ns < _MOST_LEAD_NS:
             time.clock_settime_ns(time.CLOCK_REALTIME, request.unix_ns)
         self.head_start.renew()
         self._recorder.note_resumed()

@@ -63,4 +63,5 @@ def own_bytes(cgroup: Path) -> int:
 
 
 def members(cgroup: Path) -> list[int]:
-    return [int(pid) for pid in (cgroup / "cgroup.procs").read_text().split()]
+    """On v2 the kernel lists one that has just been reaped as 0, which `kill` would take for our own group."""
+    return [int(pid) for pid in (cgroup / "cgroup.procs").read_text().split() if pid != "0"]

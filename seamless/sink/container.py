@@ -176,7 +176,7 @@ def _take_over(listed: dict[str, Any], api: docker.APIClient) -> SharedContainer
     with contextlib.suppress(docker.errors.NotFound):
         if pid := api.inspect_container(listed["Id"])["State"]["Pid"]:
             with contextlib.suppress(OSError):
-                container = SharedContainer(pid, listed["Labels"][_RECIPE_LABEL])
+                container = SharedContainer(pid, listed["Id"], listed["Labels"][_RECIPE_LABEL])
                 return container if container.is_alive() else None
         else:
             with contextlib.suppress(docker.errors.APIError):  # Docker may be removing it already.

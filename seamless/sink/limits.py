@@ -20,7 +20,8 @@ _END_SECONDS = 30
 class SinkCgroups:
     """Those of one container. In the other hierarchies of v1, such as `devices`, a sink is in the container's own."""
 
-    def __init__(self, container_pid: int) -> None:
+    def __init__(self, container_pid: int, container_id: str) -> None:
+        """Raises `OSError` unless that process is the container's."""
         self._pid = container_pid
         of_container = {
             controller: cgroup.parent if cgroup.name == _CONTAINERS_OWN else cgroup
@@ -29,6 +30,9 @@ class SinkCgroups:
         self._is_v2 = "memory" not in of_container
         divided = [cgroups.UNIFIED] if self._is_v2 else [each for each in _CONTROLLERS if each in of_container]
         self._divided = list(dict.fromkeys(of_container[each] for each in divided))
+        # Their children are taken for sinks, and killed. An ending process shows the root, and a PID may be reused.
+        if not all(container_id in each.name for each in self._divided):
+            raise ProcessLookupError(f"process {container_pid} is not in the container's cgroup")
         self._undivided = set(of_container.values()) - set(self._divided)
         self._memory = self._divided[0]
 

@@ -12,6 +12,7 @@ import socket
 import struct
 import threading
 import uuid
+from pathlib import Path
 
 import docker
 
@@ -74,10 +75,12 @@ def shim_bytes(container_pid: int) -> int:
 
 
 class SharedContainer:
-    def __init__(self, pid: int, recipe: str) -> None:
+    def __init__(self, pid: int, container_id: str, recipe: str) -> None:
         """Raises `OSError` if it has ended."""
         self.pid, self.recipe, self._started = pid, recipe, procfs.start_time(pid)
-        self.cgroups = SinkCgroups(pid)
+        self.cgroups = SinkCgroups(pid, container_id)
+        with contextlib.suppress(PermissionError):  # Its end would be that of every sink. They do not inherit this.
+            Path(f"/proc/{pid}/oom_score_adj").write_text("-1000")
         self._lock = threading.Lock()
         self._hold: int | None = None
 

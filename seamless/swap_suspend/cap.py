@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -99,14 +99,21 @@ class Cap:
 
     def squeeze_to_pages(self, pid: int, kept: Collection[int], floor_bytes: int, proceed: Callable[[], None]) -> None:
         """Take all but these pages. The kernel may take some of them too, and no other page stays in their place."""
-        try:
-            self._bypass_zswap()
-            pages.page_out_all_but(pid, kept, proceed)
-        finally:
-            self.lift()
+        pages.page_out_all_but(pid, kept, proceed)
         self._await_disk(0, proceed)
         for _ in range(_FRUITLESS_STEPS):
-            self.squeeze(floor_bytes + min(len(kept) * PAGE_BYTES, _swappable_bytes(pid)), proceed)
+            self.squeeze(target_bytes := floor_bytes + min(len(kept) * PAGE_BYTES, _swappable_bytes(pid)), proceed)
+            if self.charged_bytes() > target_bytes + _MIB:
+                return
+
+    @contextlib.contextmanager
+    def past_zswap(self) -> Iterator[None]:
+        """Until the end of the block, or of a squeeze within it."""
+        try:
+            self._bypass_zswap()
+            yield
+        finally:
+            self.lift()
 
     def _await_disk(self, least_seconds: float, proceed: Callable[[], None]) -> None:
         started = time.monotonic()

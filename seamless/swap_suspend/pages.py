@@ -16,6 +16,7 @@ from seamless.protocol.state import Span
 
 PAGE_OUT, _COLLAPSE = 21, 25  # advice for madvise(2)
 _RUNS_AT_ONCE, _MOST_RUNS = 256, 1024
+_NOWHERE = 0  # No process has a page there: the kernel's mmap_min_addr sees to that, and we ask for none.
 _MOST_PAGES = 1 << 16
 _READ_BYTES, _WRITTEN_BYTES = 64 << 20, 16 << 20  # in one call
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
@@ -60,14 +61,15 @@ def map_pages(pid: int, pages: Iterable[int]) -> None:
         done += min(count, read + 1)
 
 
-def page_out_together(pid: int, pages: Collection[int], anew: Iterable[int]) -> None:
+def page_out_together(pid: int, pages: Collection[int], anew: Iterable[int], proceed: Callable[[], None]) -> None:
     """So that they lie side by side in swap, and can be read in one run.
 
     A page that is unchanged since it came from swap would keep its old place. Those that are to be written `anew` are
     marked as changed by a write from an address that cannot be read, which fails before it has moved a byte.
     """
-    nowhere, runs = array("Q", (0, 1)).tobytes(), _runs(anew)
+    nowhere, runs = array("Q", (_NOWHERE, 1)).tobytes(), _runs(anew)
     for start, size in zip(runs[::2], runs[1::2], strict=True):
+        proceed()
         with contextlib.suppress(OSError):
             libc.syscall(libc.Call.PROCESS_VM_WRITEV, pid, nowhere, 1, array("Q", (start, size)).tobytes(), 1, 0)
     with contextlib.suppress(OSError):  # The VM has ended.

@@ -16,7 +16,7 @@ from seamless.linux.libc import PAGE_BYTES
 from seamless.swap_suspend.pages import map_pages, mapped_pages, page_out_together, read_back, shared_pages, vectors
 
 _REMEMBERED_WAKES, _TEACHING_WAKES = 6, 2
-_FADING, _REHEARSED_WORTH, _LATE_WORTH, _GUESS_WORTH = 0.8, 0.3, 0.1, 0.2
+_FADING, _REHEARSED_WORTH, _LATE_WORTH, _GUESS_WORTH = 0.85, 0.3, 0.1, 0.2
 _MOST_GUESSED_PAGES = 4096
 _GUESSES_SHARE = 0.65  # Beyond this much of the target, only pages that wakes have used are kept.
 _TESTED_ONE_IN = 13
@@ -90,18 +90,28 @@ class WorkingSet:
         if self._wakes_of(pid):
             self._wakes[0].late = array("Q", set(mapped_pages(pid)).difference(self._premapped, self._wakes[0].early))
 
-    def _ranked(self, pid: int, certain: set[int], possible: Iterable[int]) -> list[int]:
-        """First what every wake touches, then what recent wakes did, and last what only a rehearsal points to."""
+    def _ranked(self, pid: int, certain: set[int], possible: Iterable[int], free: set[int]) -> list[int]:
+        """First what every wake touches, then what recent wakes did, and last what only a rehearsal points to.
+
+        A page counts for more in a wake that needs fewer, so that one kind of wake is kept whole rather than none.
+        """
         worth = dict.fromkeys(possible, _GUESS_WORTH) | dict.fromkeys(self._rehearsal, _REHEARSED_WORTH)
-        for age, wake in enumerate(self._wakes_of(pid)):
-            for pages, weight in ((wake.early, _FADING**age), (wake.late, _LATE_WORTH * _FADING**age)):
+        sizes = [max(1, len(wake.early) - len(free.intersection(wake.early))) for wake in self._wakes_of(pid)]
+        for age, (wake, size) in enumerate(zip(self._wakes_of(pid), sizes, strict=True)):
+            recency = _FADING**age
+            for pages, weight in ((wake.early, recency * max(sizes) / size), (wake.late, recency * _LATE_WORTH)):
                 for page in pages:
                     worth[page] = worth.get(page, 0) + weight
         worth.update(dict.fromkeys(certain, math.inf))
         return sorted(worth, key=worth.__getitem__, reverse=True)
 
     def keep(
-        self, pid: int, most_pages: int, empty: Callable[[Collection[int]], None], has_room: Callable[[float], bool]
+        self,
+        pid: int,
+        most_pages: int,
+        empty: Callable[[Collection[int]], None],
+        has_room: Callable[[float], bool],
+        proceed: Callable[[], None],
     ) -> None:
         """`empty` takes all but the given pages out of RAM, which are at most `most_pages`.
 
@@ -111,23 +121,26 @@ class WorkingSet:
         is_fresh = self._rehearsal is not self._rehearsed or not (self._rehearsal or self._wakes_of(pid))
         possible = mapped_pages(pid) if is_fresh else ()
         certain = self._certain_among(self._rehearsal)
-        ranked, free, (sure, tested) = self._ranked(pid, certain, possible), shared_pages(pid), self._habitual(pid)
+        free, (sure, tested) = shared_pages(pid), self._habitual(pid)
+        ranked = self._ranked(pid, certain, possible, free)
         sure |= certain
         last_wakes = {each.port: each for each in reversed(self._wakes_of(pid))}
         used = set(ranked) if is_fresh else sure.union(*(wake.early for wake in last_wakes.values()))
         costly = [page for page in ranked if page in used and page not in free]
         self.expect(costly[:most_pages])
-        self._line_up(pid, set(costly[most_pages:]), last_wakes.values())
+        self._line_up(pid, set(costly[most_pages:]), last_wakes.values(), proceed)
         kept = sure.intersection(costly[:most_pages]) | sure & free
         self._premapped, self._tested = array("Q", kept), ()  # if a wake cuts this short
         empty(kept - free)
-        read_back(pid, vectors(kept))
+        kept.intersection_update(mapped_pages(pid))  # The kernel may have taken some.
         for share, pages in ((1, used - kept), (_GUESSES_SHARE, set(ranked) - used)):
             waiting = [page for page in ranked if page in pages]
             for first in range(0, len(waiting), _PAGES_AT_ONCE):
-                if has_room(share):
-                    read_back(pid, vectors(chosen := waiting[first : first + _PAGES_AT_ONCE]))
-                    kept.update(chosen)
+                if not has_room(share):
+                    break
+                proceed()
+                read_back(pid, vectors(chosen := waiting[first : first + _PAGES_AT_ONCE]))
+                kept.update(chosen)
         map_pages(pid, mapped := sorted(sure & kept))
         self._premapped, self._tested = array("Q", mapped), array("Q", tested - certain - free)
         left_out = [page for page in ranked if page not in kept]
@@ -135,12 +148,12 @@ class WorkingSet:
         for port, wake in last_wakes.items():
             self._spare[port] = vectors({*wake.early, *(self._rehearsal if certain else ())}.intersection(left_out))
 
-    def _line_up(self, pid: int, left_out: set[int], wakes: Iterable[_Wake]) -> None:
+    def _line_up(self, pid: int, left_out: set[int], wakes: Iterable[_Wake], proceed: Callable[[], None]) -> None:
         """What a wake will have to fetch goes into swap in one piece."""
         before, self._lined_up = set(self._lined_up), array("Q")
         for wake in wakes:
             left_out -= (pages := left_out.intersection(wake.early))
-            page_out_together(pid, pages, pages - before)
+            page_out_together(pid, pages, pages - before, proceed)
             self._lined_up.extend(pages)
 
     def _certain_among(self, rehearsed: Sequence[int]) -> set[int]:

@@ -357,6 +357,7 @@ class World:
             (CpuWeight, "of", lambda _: CpuWeight(str(self.weight), 100)),
             (Cap, "of", lambda _: Cap(str(self.folder), {})),
             (Cap, "squeeze", squeeze),
+            (Cap, "past_zswap", lambda _: contextlib.nullcontext()),
             (Cap, "lift", lambda _: setattr(self, "capped", False)),
         ):
             monkeypatch.setattr(owner, name, value)

@@ -10,7 +10,7 @@ import time
 from seamless.config.settings import MIB
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.steps.pause import Pause
-from seamless.orchestrator.cycle.steps.trim import Trim
+from seamless.orchestrator.cycle.trim_again import trim_again
 from seamless.orchestrator.cycle.wake import end_turn, set_clock, take_turn
 from seamless.orchestrator.guest.guest import Capability
 from seamless.protocol import guest
@@ -48,12 +48,12 @@ def run_briefly(cycle: Cycle, cause: str, spent_seconds: float) -> float:
     if cycle.setting_clock and not cycle.triggers.wanted.wait(_REQUEST_SECONDS):
         with contextlib.suppress(SeamlessError):  # A pause would leave that request hanging.
             cycle.setting_clock()
+        cycle.setting_clock = None
     cycle.step(Pause).do()
-    cycle.setting_clock = None
     end_turn(cycle)
     ran_seconds = time.monotonic() - started
     if cycle.has_grown(_GROWTH_BYTES):
-        cycle.log.note(**cycle.step(Trim).do() or {})
+        trim_again(cycle)
     return ran_seconds
 
 

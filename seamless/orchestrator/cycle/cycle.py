@@ -84,7 +84,7 @@ class Cycle:
         self.resumed_seconds = 0.0  # that the last brief run took to begin
         self.setting_clock: Callable[[], None] | None = None  # waits for what the present brief run has begun
         self.course = Course(vm.name, State.PARKED if record.state == State.PARKED else State.PARKING)
-        self.triggers = Triggers()
+        self.triggers, self._yields_at = Triggers(), 0.0
         self.guest.is_wanted = lambda: self.course.state is State.PARKING and self._must_turn_round()
         self.log = ParkLog(host.journal, host.events, vm.name, record)
         self.traffic = Traffic(
@@ -121,8 +121,10 @@ class Cycle:
 
     def proceed(self) -> None:
         """Called between the small pieces of a park. Raises `TurnedRound` if the VM is wanted."""
-        if not self.triggers.first and not self.log.record.groups:  # Frozen originals should not have to wait.
+        # Frozen originals should not have to wait, and wakes without end leave a park a fifth of the time.
+        if not self.triggers.first and not self.log.record.groups and (since := time.monotonic()) >= self._yields_at:
             self.host.admission.yield_to_wakes(lambda: self.triggers.first is not None)
+            self._yields_at = (now := time.monotonic()) + (now - since) / 4
         if self._must_turn_round():
             raise TurnedRound
 

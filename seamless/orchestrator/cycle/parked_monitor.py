@@ -7,19 +7,17 @@ import math
 import threading
 import time
 
-from seamless.config.settings import MIB
+from seamless.orchestrator.cycle import trim_again
 from seamless.orchestrator.cycle.brief_run import run_briefly
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.deepen import deepen, lay_out
 from seamless.orchestrator.cycle.state import State
-from seamless.orchestrator.cycle.steps.trim import Trim, is_long_asleep
 from seamless.orchestrator.cycle.triggers import TurnedRound
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import SeamlessError, UnknownVm
 from seamless.service.workers import NoThread
 from seamless.swap_suspend.squeeze import LOOK_SECONDS
 
-_GROWTH_BYTES = 32 * MIB
 _BRIEF_SHARE = 0.25
 _REMOTE_LOOK_SECONDS = 1.0  # A sink server must first have been silent for a while.
 
@@ -84,7 +82,7 @@ def _watch_paused(cycle: Cycle) -> None:
         elif has_news:
             has_news = False
             notice_interference(cycle)
-            _trim_again(cycle)
+            trim_again.trim_if_due(cycle)
         elif (until_deepening := _until_deepening(cycle, ran_at)) <= 0:
             _deepen_by_policy(cycle)
             ran_at, has_news = time.monotonic(), True
@@ -127,31 +125,11 @@ def look_at(cycle: Cycle) -> None:
             _is_due(cycle.log.record)  # The wall clock may have been stepped.
             or cycle.sink.trouble()
             or cycle.machine.revision() != cycle.course.seen_revision
-            or cycle.has_grown(_GROWTH_BYTES)
-            or _keeps_too_much(cycle)
+            or trim_again.is_due(cycle)
             or cycle.host.vm_settings(cycle.vm.uuid).disk_after_seconds != cycle.settings.disk_after_seconds
         )
     ):
         cycle.triggers.attention.set()
-
-
-def _trim_again(cycle: Cycle) -> None:
-    """A snapshot or a dump reads all of the VM's memory back, and a VM that has slept for long keeps less."""
-    with contextlib.suppress(TurnedRound, SeamlessError):  # It stays parked all the same.
-        if _keeps_too_much(cycle) and not cycle.machine.busy_with():
-            cycle.log.note(keeps_least=True)  # It is tried once.
-            cycle.log.note(**cycle.step(Trim).do() or {})
-        if cycle.has_grown(_GROWTH_BYTES) and not cycle.machine.busy_with():
-            before_bytes = cycle.resident_bytes()[0]
-            cycle.log.note(trimmed_bytes=before_bytes)  # If swap is full, that is not tried every few seconds.
-            cycle.log.note(**cycle.step(Trim).do() or {})
-            sizes = f"{before_bytes // MIB} MiB, and has {cycle.resident_bytes()[0] // MIB} MiB again"
-            cycle.log.event("trimmed", f"something, such as a snapshot, read its memory: it had grown to {sizes}")
-
-
-def _keeps_too_much(cycle: Cycle) -> bool:
-    record = cycle.log.record
-    return cycle.strategy.in_swap and not record.keeps_least and is_long_asleep(record)
 
 
 def is_undisturbed(cycle: Cycle, state: str) -> bool:

@@ -90,6 +90,7 @@ def restore(cycle: Cycle) -> bool:
     if hardware.pid != cycle.guest.hardware.pid:
         if not machine.is_marked():  # It has booted afresh.
             cycle.course.is_lost = cycle.guest.was_reset = True
+        cycle.working_set.forget()
         cycle.log.note(hardware=hardware, cap=None, cpu_weight=None, boot_id=procfs.boot_id())
     cycle.guest.follow(hardware)
     return True

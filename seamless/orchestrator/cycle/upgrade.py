@@ -88,7 +88,6 @@ def upgrade_parked(cycle: Cycle) -> None:
     except (SeamlessError, TurnedRound, OSError) as error:
         cycle.triggers.wake_for("failure", str(error))
         raise SeamlessError(f"it is woken, as {error or 'something needs it'}") from error
-    cycle.working_set.forget()
     if cycle.strategy.in_swap:
         with contextlib.suppress(SeamlessError, TurnedRound):  # It stays parked all the same.
             log.note(**cycle.step(Trim).do() or {})

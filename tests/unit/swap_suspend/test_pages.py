@@ -67,7 +67,7 @@ def test_pages_that_are_written_out_anew_keep_every_byte():
     with mmap.mmap(-1, len(content), mmap.MAP_PRIVATE) as memory:
         memory[:] = content
         chosen = [address_of(memory) + number * PAGE for number in (0, 1, 2, 5)]
-        pages.page_out_together(os.getpid(), chosen, [PAGE, *chosen])
+        pages.page_out_together(os.getpid(), chosen, [PAGE, *chosen], lambda: None)
         assert memory[:] == content
 
 

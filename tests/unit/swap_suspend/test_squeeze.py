@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from seamless.swap_suspend import squeeze, working_set
+from seamless.swap_suspend import pages, squeeze
 from seamless.swap_suspend.squeeze import Squeezer
 
 MIB = 1 << 20
@@ -18,7 +18,7 @@ class Vm:
         monkeypatch.setattr(squeeze, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(squeeze.procfs, "cpu_seconds", lambda _: self.cpu_seconds)
         monkeypatch.setattr(squeeze.procfs, "swapped_bytes", lambda _: 1000 * MIB - self.size)
-        monkeypatch.setattr(working_set, "read_all_back", self.read_back.append)
+        monkeypatch.setattr(pages, "read_all_back", self.read_back.append)
         self.squeezer = Squeezer(self, os.getpid(), 52 * MIB)
         self.squeezer.squeeze(lambda: None, self.run)
 

@@ -25,7 +25,7 @@ class Qemu:
         monkeypatch.setattr(working_set, "shared_pages", lambda _: self.shared)
         monkeypatch.setattr(working_set, "page_out_together", self._page_out_together)
 
-    def _page_out_together(self, _pid, _pages, anew):
+    def _page_out_together(self, _pid, _pages, anew, _proceed):
         self.written_anew += [anew] if anew else []
 
     def _empty(self, but):
@@ -41,7 +41,11 @@ class Qemu:
             self.mapped = sorted(rehearsed)
             self.pages.remember_rehearsal(1)
         self.pages.keep(
-            1, blocks * 256, self._empty, lambda share: len(self.cached - self.shared) < blocks * 256 * share
+            1,
+            blocks * 256,
+            self._empty,
+            lambda share: len(self.cached - self.shared) < blocks * 256 * share,
+            lambda: None,
         )
 
     def wake(self, port, used, servers=()):
@@ -163,3 +167,12 @@ def test_a_daemon_that_has_taken_a_park_over_keeps_what_it_finds_mapped(qemu):
     qemu.mapped = block(3)
     qemu.park(None, 2)
     assert qemu.cached == block(3)
+
+
+def test_when_two_kinds_of_wake_do_not_fit_the_smaller_is_kept_whole(qemu):
+    for _ in range(3):
+        for port, used in ((80, block(1)), (22, block(2) | block(3))):
+            qemu.park(None, 3)
+            qemu.wake(port, block(0) | used)
+    qemu.park(None, 3)
+    assert qemu.cached > block(0) | block(1)

@@ -57,10 +57,11 @@ class Trim(Step):
                 inherited.page_out(pid, record.hardware.memory_bytes, self.proceed)
 
         def has_room(share: float) -> bool:
-            self.proceed()
             return cap.charged_bytes() + MIB < most_bytes - target_bytes * (1 - share)
 
-        self.working_set.keep(pid, max(0, most_bytes - floor_bytes - MIB) // PAGE_BYTES, empty, has_room)
+        most_pages = max(0, most_bytes - floor_bytes - MIB) // PAGE_BYTES
+        with cap.past_zswap():
+            self.working_set.keep(pid, most_pages, empty, has_room, self.proceed)
         return {"trimmed_bytes": cap.charged_bytes(), "keeps_least": keeps_least}
 
 
