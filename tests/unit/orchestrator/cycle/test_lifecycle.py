@@ -85,7 +85,9 @@ def test_trouble_at_each_point_of_a_cycle_leaves_nothing_behind(world, strategy,
 def test_a_large_guests_page_tables_leave_its_wake_as_much_room(world, monkeypatch, tables_mib, kept_mib):
     read, fields = [], procfs.fields
     monkeypatch.setattr(procfs, "fields", lambda path: fields(path) | {"VmPTE": f"{tables_mib << 10} kB"})
-    monkeypatch.setattr(working_set, "mapped_pages", lambda _: range(0, 80 << 20, 4096))
+    mapped = list(range(0, 80 << 20, 4096))
+    monkeypatch.setattr(working_set, "mapped_pages", lambda _: list(mapped))
+    monkeypatch.setattr(Cap, "squeeze_to_pages", lambda *_: mapped.clear())
     monkeypatch.setattr(working_set, "map_pages", lambda *_: None)
     monkeypatch.setattr(working_set, "read_back", lambda _, vectors: read.extend(sum(each[1::2]) for each in vectors))
     monkeypatch.setattr(Cap, "charged_bytes", lambda _: sum(read))
