@@ -100,6 +100,7 @@ class Cap:
     def squeeze_to_pages(self, pid: int, kept: Collection[int], floor_bytes: int, proceed: Callable[[], None]) -> None:
         """Take all but these pages. The kernel may take some of them too, and no other page stays in their place."""
         pages.page_out_all_but(pid, kept, proceed)
+        pages.shield(pid, kept)
         self._await_disk(0, proceed)
         for _ in range(_FRUITLESS_STEPS):
             self.squeeze(target_bytes := floor_bytes + min(len(kept) * PAGE_BYTES, _swappable_bytes(pid)), proceed)

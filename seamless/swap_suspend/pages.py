@@ -11,10 +11,10 @@ from pathlib import Path
 
 from seamless.linux import libc
 from seamless.linux.libc import PAGE_BYTES
-from seamless.linux.memory import BACKED, HUGE_PAGE_BYTES, SHARED, areas_of, is_huge_page, page_runs, subtract
+from seamless.linux.memory import BACKED, HUGE_PAGE_BYTES, areas_of, is_huge_page, page_runs, subtract
 from seamless.protocol.state import Span
 
-PAGE_OUT, _COLLAPSE = 21, 25  # advice for madvise(2)
+_COLD, PAGE_OUT, _COLLAPSE = 20, 21, 25  # advice for madvise(2)
 _RUNS_AT_ONCE, _MOST_RUNS = 256, 1024
 _NOWHERE = 0  # No process has a page there: the kernel's mmap_min_addr sees to that, and we ask for none.
 _MOST_PAGES = 1 << 16
@@ -42,9 +42,9 @@ def mapped_pages(pid: int) -> list[int]:
 
 
 def shared_pages(pid: int) -> set[int]:
-    """Of files that other processes map too, as all VMs do QEMU's own."""
+    """Of its program and libraries, which all VMs share. At most one of them is charged for a page."""
     with contextlib.suppress(OSError):  # The VM has ended.
-        runs = page_runs(pid, [area for area in areas_of(pid) if area.inode and area.accessible], SHARED)
+        runs = page_runs(pid, [area for area in areas_of(pid) if area.inode and area.permissions[:2] == "r-"], BACKED)
         return {page for start, end in runs for page in range(start, end, PAGE_BYTES)}
     return set()
 
@@ -59,6 +59,15 @@ def map_pages(pid: int, pages: Iterable[int]) -> None:
         with contextlib.suppress(OSError):
             read = libc.syscall(libc.Call.PROCESS_VM_READV, pid, ours, 1, theirs.buffer_info()[0] + 16 * done, count, 0)
         done += min(count, read + 1)
+
+
+def shield(pid: int, pages: Collection[int]) -> None:
+    """Make them the last that the kernel would take: it puts an inactive page there once that is touched twice."""
+    with contextlib.suppress(OSError):  # The VM has ended.
+        read_back(pid, runs := vectors(pages))
+        read_back(pid, runs, _COLD)
+        for _ in range(2):
+            map_pages(pid, pages)
 
 
 def page_out_together(pid: int, pages: Collection[int], anew: Iterable[int], proceed: Callable[[], None]) -> None:
