@@ -6,7 +6,21 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import bare, crowd, density, disk, history, large, release, servers, silence, sinks, squeeze, wake
+from benchmarks import (
+    bare,
+    bridges,
+    crowd,
+    density,
+    disk,
+    history,
+    large,
+    release,
+    servers,
+    silence,
+    sinks,
+    squeeze,
+    wake,
+)
 from benchmarks.density_report import DensityReport
 from benchmarks.plot import plot, plot_density
 from benchmarks.report import Report, summarise
@@ -23,6 +37,7 @@ SUITES: dict[str, Callable[[int], Report]] = {
     "density": density.measure,
     "sinks": sinks.measure,
     "release": release.measure,
+    "bridges": bridges.measure,
     "silence": silence.measure,
     "squeeze": squeeze.measure,
     "bare": bare.measure,

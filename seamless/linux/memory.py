@@ -23,9 +23,8 @@ _PRESENT, _SWAPPED, _FILE, _GUARD, _EXCLUSIVE = 0x80, 0x40, 0x20, 0x04, 0x01
 RESIDENT = bytes(bool(top & _PRESENT) for top in range(256))
 PRIVATE = bytes(bool(top & (_PRESENT | _SWAPPED)) and not top & (_FILE | _GUARD) for top in range(256))
 EXCLUSIVE = bytes(bool(top & (_EXCLUSIVE | _SWAPPED)) for top in range(256))
-# The page of zeros is neither. It costs nothing, and stays mapped for good.
+# Without the page of zeros, which costs nothing and stays mapped for good.
 BACKED = bytes(bool(top & _PRESENT and top & (_FILE | _EXCLUSIVE)) for top in range(256))
-SHARED = bytes(bool(top & _PRESENT and not top & _EXCLUSIVE) for top in range(256))
 _RUN = re.compile(b"\x01+")
 _PAGES_AT_ONCE = 1 << 18
 _FRAME_MASK = (1 << 55) - 1
