@@ -38,7 +38,7 @@ def sinks(docker_host=layout.DOCKER_HOST):
             found.append(name)
         elif pid:
             with contextlib.suppress(OSError):
-                found += SinkCgroups(pid).names()
+                found += SinkCgroups(pid, "").names()
     return found
 
 

@@ -68,8 +68,7 @@ def create(api: docker.APIClient, image: str, cgroup_parent: str, labels: dict[s
 def shim_bytes(container_pid: int) -> int:
     """Of the process that Docker keeps for each container."""
     try:
-        shim = procfs.fields(f"/proc/{procfs.fields(f'/proc/{container_pid}/status')['PPid']}/status")
-        return procfs.size_bytes(shim.get("RssAnon", "0"))
+        return procfs.anonymous_bytes(int(procfs.fields(f"/proc/{container_pid}/status")["PPid"]))
     except (OSError, KeyError):
         return 0
 

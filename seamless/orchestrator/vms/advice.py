@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from seamless.config.file import describe
 from seamless.config.quantities import show_duration
 from seamless.config.settings import VmSettings
-from seamless.orchestrator.idle.gist import WAITING
+from seamless.orchestrator.idle.gist import OFF, WAITING
 from seamless.orchestrator.idle.visits import Monitor
 from seamless.protocol.api import VmReport
 
@@ -47,7 +47,7 @@ def advise(vm: VmReport, settings: VmSettings, obstacle: str, monitors: Sequence
         return policy(
             "--set", f"skip_timers={skipped}"
         ), f"{timer[1]} woke it {waker.amount:.0f} times; see if it may wait"
-    hindrance = vm.kept_awake_by[0] if vm.kept_awake_by else None
+    hindrance = next((each for each in vm.kept_awake_by if each.what != OFF), None)  # That has been changed since.
     if hindrance and vm.awake_seconds > seconds * _TELLING_SHARE:
         if hindrance.what != WAITING:
             return shlex.join(("seamless", "why", vm.name)), f"it was mostly kept awake by this: {hindrance.what}"
@@ -55,6 +55,8 @@ def advise(vm: VmReport, settings: VmSettings, obstacle: str, monitors: Sequence
             return policy("--idle-after", show_duration(_SHORT_IDLE_SECONDS)), "it was mostly awake with no use"
     elif vm.parked_seconds > _DAY * (1 + vm.wakes) and settings.strategy == "swap" and not settings.disk_after_seconds:
         return policy("--set", "disk_after=6h"), "it sleeps for days, and could leave the swap to others"
+    if settings.observe_only:
+        return "", f"it has not yet been idle for {show_duration(settings.idle_after_seconds)}; look again later"
     return "", "nothing stands in its way"
 
 
