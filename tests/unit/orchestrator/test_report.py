@@ -12,7 +12,7 @@ from seamless.cli.main import main
 from seamless.client import BadMessage, SeamlessError, Tally, VmReport, VmStatus
 from seamless.config.settings import VmSettings
 from seamless.orchestrator.cycle.cycle import Cycle
-from seamless.orchestrator.idle.gist import WAITING, gist
+from seamless.orchestrator.idle.gist import OFF, WAITING, gist
 from seamless.orchestrator.idle.visits import Monitor
 from seamless.orchestrator.store.ledger import DAY, HOUR, KEPT_SECONDS, OTHERS, Ledger, Rates
 from seamless.orchestrator.vms.advice import advise
@@ -234,3 +234,9 @@ def test_advice_can_be_pasted(host, run, policy, facts, monitors, changed):
 def test_a_vm_that_cannot_park_is_sent_to_the_doctor():
     command, reason = advise(VmReport("web", "host", "running"), VmSettings(), "its memory is locked", ())
     assert (command, reason) == ("seamless doctor web", "it cannot be parked: its memory is locked")
+
+
+def test_a_vm_that_has_only_just_begun_to_be_observed_is_told_to_wait():
+    report = VmReport("web", "host", "running", awake_seconds=300, kept_awake_by=(Tally(OFF, 299), Tally(WAITING, 1)))
+    settings = VmSettings(observe_only=True, idle_after_seconds=900)
+    assert advise(report, settings, "", ()) == ("", "it has not yet been idle for 15m; look again later")
