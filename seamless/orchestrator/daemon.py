@@ -113,7 +113,9 @@ class Daemon:
         self.workers.start("doubts", self._log_doubts)
         self.workers.every("look at parked VMs", 3, lambda: list(map(parked_monitor.look_at, self._cycles())))
         self.workers.every("look at the hypervisor", 30, self.registry.look_again)
-        self.workers.start("news for the history", self._bookkeeper.follow, self.workers.stopping)
+        self.workers.start(
+            "history's news", self._bookkeeper.follow, self.workers.stopping, self.admission.yield_to_wakes
+        )
         self.workers.every("history", LOOK_SECONDS, self._keep_books)
         self.workers.every("expiry of overrides", 10, self._expire_overrides)
         self.workers.every("sweep", 30, self.recovery.sweep)

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 # After this a wake goes ahead and the kernel swaps, which is better than a client that times out.
 _MOST_WAIT_FOR_ROOM_SECONDS = 20
 _MOST_YIELD_SECONDS = 2
+_HANDSHAKE_SECONDS = 0.05  # Between a brief run's resume and its wake, a client waits too.
 FAULTING_IN_SECONDS = 3  # A woken VM's pages come back as it touches them, so its claim outlasts the wake.
 
 
@@ -47,6 +48,7 @@ class Admission:
         self.is_going_down = False  # A VM that is on disk stays there, whoever calls.
         self._changed = threading.Condition()
         self._parks = self._wakes = 0
+        self._calm_at = 0.0
         self._promises: list[Promise] = []
         self.turns = Turns(os.cpu_count() or 1)
 
@@ -95,7 +97,10 @@ class Admission:
         return bool(self._wakes)
 
     def yield_to_wakes(self, interrupted: Callable[[], bool] = bool) -> None:
-        wait_until(lambda: not self._wakes or interrupted(), _MOST_YIELD_SECONDS, 0.002)
+        def is_calm() -> bool:
+            return not self._wakes and time.monotonic() >= self._calm_at
+
+        wait_until(lambda: is_calm() or interrupted(), _MOST_YIELD_SECONDS, 0.01)
 
     def room_bytes(self) -> int:
         """What is left after the reserve, arriving VMs, and the wakes under way or only just ended. May be negative."""
@@ -152,6 +157,7 @@ class Admission:
         finally:
             with self._changed:
                 self._wakes -= 1
+                self._calm_at = time.monotonic() + _HANDSHAKE_SECONDS
 
     def _make_room(self, vm: str) -> None:
         deadline = time.monotonic() + _MOST_WAIT_FOR_ROOM_SECONDS

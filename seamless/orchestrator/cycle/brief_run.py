@@ -32,10 +32,11 @@ def run_briefly(cycle: Cycle, cause: str, spent_seconds: float) -> float:
         cycle.triggers.wake_for("upkeep", cause)
         return 0
     started = time.monotonic()
-    take_turn(cycle)
-    _prepare_wake(cycle)
-    cycle.guest.note_paused(False)
-    cycle.machine.resume()
+    with cycle.host.admission.hurrying():  # In a crowd most callers wait here, and none must wait for others' tidying.
+        take_turn(cycle)
+        _prepare_wake(cycle)
+        cycle.guest.note_paused(False)
+        cycle.machine.resume()
     cycle.resumed_seconds = time.monotonic() - started
     if gate.may_be_used() and not cycle.setting_clock:
         with contextlib.suppress(SeamlessError):

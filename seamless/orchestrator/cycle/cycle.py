@@ -122,7 +122,8 @@ class Cycle:
     def proceed(self) -> None:
         """Called between the small pieces of a park. Raises `TurnedRound` if the VM is wanted."""
         # Frozen originals should not have to wait, and wakes without end leave a park a fifth of the time.
-        if not self.triggers.first and not self.log.record.groups and (since := time.monotonic()) >= self._yields_at:
+        may_wait = not (self.triggers.first or self.log.record.groups or self.traffic.gate.runs_briefly)
+        if may_wait and (since := time.monotonic()) >= self._yields_at:
             self.host.admission.yield_to_wakes(lambda: self.triggers.first is not None)
             self._yields_at = (now := time.monotonic()) + (now - since) / 4
         if self._must_turn_round():

@@ -16,7 +16,6 @@ from seamless.protocol.api import WakeReport
 from seamless.protocol.errors import SeamlessError
 
 LOOK_SECONDS = 30
-_REPLY_SECONDS = 0.1  # The news of a wake comes before its client has the answer, which goes first.
 WOKEN_BY, KEPT_AWAKE_BY = "woken by", "awake for"
 TIME_STEP = 1.2  # Wakes are counted by the power of this that is nearest to their milliseconds.
 
@@ -50,10 +49,11 @@ class Bookkeeper:
         self._news.append((self._look(entry), wake))
         self._has_news.set()
 
-    def follow(self, stopping: threading.Event) -> None:
+    def follow(self, stopping: threading.Event, give_way: Callable[[], None]) -> None:
+        """The news of a wake comes before its client has the answer, for which `give_way` waits."""
         while not stopping.is_set():
             self._has_news.wait(LOOK_SECONDS)
-            stopping.wait(_REPLY_SECONDS)
+            give_way()
             self._has_news.clear()
             self._catch_up()
 

@@ -75,3 +75,12 @@ def test_a_wake_that_fails_leaves_no_claim():
         raise Refused
     with host.waking("vm", 80):
         assert parked == []
+
+
+def test_others_still_yield_between_a_handshake_and_its_wake(monkeypatch):
+    monkeypatch.setattr(admission, "_HANDSHAKE_SECONDS", 600)
+    host, looks = crowded(0, []), []
+    with host.hurrying():
+        pass
+    host.yield_to_wakes(lambda: looks.append(True) or len(looks) == 3)
+    assert len(looks) == 3

@@ -295,3 +295,14 @@ def test_a_slow_park_turns_round_before_a_frozen_gateways_watchdog_fires(world, 
     with pytest.raises(RolledBack, match="watchdog could fire") if has_watchdog else contextlib.nullcontext():
         world.park("ram")
     assert world.machine.now == ("running" if has_watchdog else "paused")
+
+
+def test_other_work_gives_way_to_a_caller_who_waits_for_a_turn_to_shake_hands(world, monkeypatch):
+    world.park("swap")
+    admission, seen = world.lifecycle.cycle.host.admission, []
+    monkeypatch.setattr(admission.turns, "take", lambda _: seen.append(admission.is_waking()))
+    world.send(80)
+    eventually(lambda: seen)
+    assert seen[0]
+    world.lifecycle.wake("a test")
+    world.assert_all_is_undone()
