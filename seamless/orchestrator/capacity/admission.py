@@ -76,11 +76,13 @@ class Admission:
     @contextlib.contextmanager
     def parking(self, proceed: Callable[[], None]) -> Iterator[None]:
         """`proceed` raises if the park is no longer wanted."""
-        with self._changed:
-            while self._parks >= self._settings().max_concurrent_parks:
-                proceed()
+        while True:
+            with self._changed:
+                if self._parks < self._settings().max_concurrent_parks:
+                    self._parks += 1
+                    break
                 self._changed.wait(0.1)
-            self._parks += 1
+            proceed()  # It may wait for wakes, which need the lock to begin and to end.
         try:
             self.check_open()
             yield

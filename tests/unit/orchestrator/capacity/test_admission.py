@@ -84,3 +84,21 @@ def test_others_still_yield_between_a_handshake_and_its_wake(monkeypatch):
         pass
     host.yield_to_wakes(lambda: looks.append(True) or len(looks) == 3)
     assert len(looks) == 3
+
+
+def test_a_park_that_waits_in_line_and_yields_holds_up_no_wake():
+    host, ended = crowded(0, []), []
+
+    def wake():
+        with host.waking("vm", 0):
+            pass
+
+    def proceed():
+        (thread := threading.Thread(target=wake, daemon=True)).start()
+        thread.join(10)
+        ended.append(not thread.is_alive())
+        raise InterruptedError
+
+    with host.parking(bool), host.parking(bool), pytest.raises(InterruptedError):
+        host.parking(proceed).__enter__()
+    assert ended == [True]
