@@ -113,11 +113,15 @@ class Guest:
         self.settle()
         return samples
 
+    def await_layout(self, began: float) -> None:
+        name = self.station.name
+        if not wait_until(lambda: any(e.kind == "laid_out" and e.at > began for e in self.api.events(name)), 600, 0.5):
+            raise SeamlessError(f"{name} was not laid out: {list(self.api.events(name))[-1]}")
+
     def on_disk(self, request: Request) -> Sample:
         name, began = self.station.name, time.time()
         park_seconds = self.park("disk")
-        if not wait_until(lambda: any(e.kind == "laid_out" and e.at > began for e in self.api.events(name)), 600, 0.5):
-            raise SeamlessError(f"{name} was not laid out: {list(self.api.events(name))[-1]}")
+        self.await_layout(began)
         resident_bytes = self.api.status(name).resident_bytes
         sample = Sample(request(), resident_bytes, park_seconds=park_seconds)
         self.settle()

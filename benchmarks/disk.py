@@ -16,8 +16,6 @@ from seamless.lab import guests, images, layout
 from seamless.lab.bring_up import bring_up
 from seamless.linux import procfs
 from seamless.linux.programs import run
-from seamless.linux.waiting import wait_until
-from seamless.protocol.errors import SeamlessError
 from seamless.sink.image import SUITE
 
 LARGE, SMALL = "8 GiB", "1 GiB"
@@ -58,8 +56,7 @@ def _on_demand(guest: Guest, cache: str) -> Sample:
     name, began, before_bytes = guest.station.name, time.time(), _kept_bytes()
     guest.api.park(name, strategy="disk")
     park_seconds = time.time() - began
-    if not wait_until(lambda: any(e.kind == "laid_out" and e.at > began for e in guest.api.events(name)), 600, 0.5):
-        raise SeamlessError(f"{name} was not laid out: {list(guest.api.events(name))[-1]}")
+    guest.await_layout(began)
     kept_bytes = guest.api.status(name).resident_bytes + max(0, _kept_bytes() - before_bytes)
     _set_cache(_LAYOUTS.glob("*/*"), cache)
     seconds = http(guest.station)()

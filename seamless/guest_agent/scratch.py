@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import os
-import socket
-import struct
 from collections.abc import Sequence
 
 from seamless.guest_agent.emulation import fixed_addresses
-from seamless.linux import libc, procfs
+from seamless.linux import libc, procfs, sockets
 from seamless.linux.waiting import wait_until
-
-_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
 @functools.cache
 def _namespace() -> int:
     with libc.in_network("/proc/thread-self/ns/net"):
         libc.syscall(libc.Call.UNSHARE, libc.CLONE_NEWNET)
-        with socket.socket() as any_socket:
-            fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+        sockets.raise_loopback()
         return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
 

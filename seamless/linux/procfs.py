@@ -73,6 +73,12 @@ def swapped_bytes(pid: int) -> int:
     return size_bytes(fields(f"/proc/{pid}/status").get("VmSwap", "0"))
 
 
+def swappable_bytes(pid: int) -> int:
+    """What it has in RAM that only swap could take."""
+    status = fields(f"/proc/{pid}/status")
+    return sum(size_bytes(status[name]) for name in ("RssAnon", "RssShmem"))
+
+
 def anonymous_bytes(pid: int) -> int:
     """Its RssAnon, from a file that is far cheaper than `status`."""
     _, resident, shared = map(int, text(f"/proc/{pid}/statm").split()[:3])

@@ -29,7 +29,7 @@ _HAS_TIMESTAMPS, _HAS_SACK, _HAS_WINDOW_SCALE, _HAS_MICROSECOND_TIMESTAMPS = 1, 
 _SEGMENT_COUNTS = struct.Struct("136xII")  # tcpi_segs_out and tcpi_segs_in
 _LAST_RECEIVED = struct.Struct("52xII")  # tcpi_last_data_recv and tcpi_last_ack_recv
 _SO_SNDBUFFORCE, _SO_RCVBUFFORCE, _SO_BUF_LOCK = 32, 33, 72
-_SIOCOUTQNSD = 0x894B
+_SIOCOUTQNSD, _SIOCSIFFLAGS, _IFF_UP = 0x894B, 0x8914, 1
 
 # The options that change what a process or its peer sees.
 OPTIONS = {
@@ -58,6 +58,12 @@ OPTIONS = {
 
 def borrow(pid: int, descriptor: int) -> socket.socket:
     return socket.socket(fileno=libc.borrow_descriptor(pid, descriptor))
+
+
+def raise_loopback() -> None:
+    """In this thread's network namespace."""
+    with socket.socket(type=socket.SOCK_DGRAM) as handle:
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
 
 
 def queued_bytes(descriptor: int, request: int = termios.FIONREAD) -> int:

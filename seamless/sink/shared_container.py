@@ -8,15 +8,13 @@ import contextlib
 import fcntl
 import functools
 import os
-import socket
-import struct
 import threading
 import uuid
 from pathlib import Path
 
 import docker
 
-from seamless.linux import libc, procfs
+from seamless.linux import libc, procfs, sockets
 from seamless.linux.programs import ProgramFailed, run
 from seamless.linux.waiting import wait_until
 from seamless.protocol.errors import SeamlessError
@@ -26,7 +24,6 @@ from seamless.sink.rebuild import NOBODY
 
 UNUSED_SECONDS = 300.0
 _MOST_PIDS = 1 << 22  # With no limit, systemd would set one, and a sink could use up the others' share of it.
-_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 # Every Debian has Perl. Unlike a shell it needs no fork, whose failure would end all the sinks.
 # A daemon holds the container with a shared lock on its /dev. A copy is any process of a sink but the first.
 _FIRST_PROCESS = r"""
@@ -96,8 +93,8 @@ class SharedContainer:
             run(*entering.command(nest.__name__, self.pid, cgroups, NOBODY, calls.first_process_filter().hex()))
             if not (pid := self.cgroups.first_pid(name)):
                 raise SeamlessError("its sink ended at once; build the image again with `seamless sink-image`")
-            with libc.in_network(f"/proc/{pid}/ns/net"), socket.socket(type=socket.SOCK_DGRAM) as handle:
-                fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+            with libc.in_network(f"/proc/{pid}/ns/net"):
+                sockets.raise_loopback()
         except FileExistsError:
             raise SeamlessError(f"there is a sink named {name} already") from None
         except (OSError, SeamlessError) as error:

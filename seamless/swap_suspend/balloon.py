@@ -57,6 +57,5 @@ def move(machine: Machine, left_bytes: int, proceed: Callable[[], None] = lambda
 
 def bytes_to_swap(hardware: Hardware, guest: Memory) -> int:
     """What is in the host's RAM now and will still be in use after the balloon."""
-    status = procfs.fields(f"/proc/{hardware.pid}/status")
-    resident = sum(procfs.size_bytes(status[name]) for name in ("RssAnon", "RssShmem"))
+    resident = procfs.swappable_bytes(hardware.pid)
     return min(resident, hardware.memory_bytes - worthwhile_bytes(hardware, guest) + _QEMU_OWN_BYTES)

@@ -166,8 +166,7 @@ class Cap:
 
 def _swappable_bytes(pid: int) -> int:
     try:
-        status = procfs.fields(f"/proc/{pid}/status")
-        return sum(procfs.size_bytes(status[name]) for name in ("RssAnon", "RssShmem"))
+        return procfs.swappable_bytes(pid)
     except (OSError, KeyError):  # The VM has ended.
         return 0
 

@@ -22,7 +22,7 @@ def tidy_up(cycle: Cycle, woken: Woken) -> None:
     end_turn(cycle)
     admission.yield_to_wakes()
     learning = False
-    with cycle.surviving("learning its pages"):
+    with cycle.surviving("noting which memory its wake used"):
         if cycle.client_waits and (pages := woken.used_pages()) is not None:
             learning = True
             cycle.working_set.remember_wake(pid, woken.port, pages, cycle.log.record.servers)
