@@ -24,13 +24,13 @@ _MOST_SECONDS = guest.ABANDONED_SECONDS / 3
 _GROWTH_BYTES = 8 * MIB
 
 
-def run_briefly(cycle: Cycle, cause: str, spent_seconds: float) -> float:
-    """Returns how long the VM ran. Raises `TurnedRound` if it is wanted meanwhile."""
-    gate = cycle.traffic.gate
-    if cycle.strategy.ends_qemu or spent_seconds > _MOST_SECONDS:
+def run_briefly(cycle: Cycle) -> None:
+    """For its upkeep. Raises `TurnedRound` if it is wanted meanwhile."""
+    gate, cause, cycle.triggers.upkeep = cycle.traffic.gate, cycle.triggers.upkeep, ""
+    if cycle.strategy.ends_qemu or cycle.ran_seconds > _MOST_SECONDS:
         gate.wake_for_clients()
         cycle.triggers.wake_for("upkeep", cause)
-        return 0
+        return
     started = time.monotonic()
     with cycle.host.admission.hurrying():  # In a crowd most callers wait here, and none must wait for others' tidying.
         take_turn(cycle)
@@ -52,10 +52,9 @@ def run_briefly(cycle: Cycle, cause: str, spent_seconds: float) -> float:
         cycle.setting_clock = None
     cycle.step(Pause).do()
     end_turn(cycle)
-    ran_seconds = time.monotonic() - started
+    cycle.ran_seconds += time.monotonic() - started
     if cycle.has_grown(_GROWTH_BYTES):
         trim_again(cycle)
-    return ran_seconds
 
 
 def _prepare_wake(cycle: Cycle) -> None:

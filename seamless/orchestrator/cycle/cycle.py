@@ -81,6 +81,7 @@ class Cycle:
         self.kept_old_qemu: str | None = None  # why, after an upgrade; empty if it has the new one
         self.outlived_host = record.is_from_earlier_boot  # until it turns out to have stayed parked
         self.round, self.signs = vm.round, vm.signs
+        self.ran_seconds = 0.0  # of its allowance for brief runs
         self.resumed_seconds = 0.0  # that the last brief run took to begin
         self.setting_clock: Callable[[], None] | None = None  # waits for what the present brief run has begun
         self.course = Course(vm.name, State.PARKED if record.state == State.PARKED else State.PARKING)

@@ -1,9 +1,10 @@
 """Take a VM that is parked with a QEMU on to `disk`. It does not run meanwhile, and its copies go on answering."""
 
+import functools
 import threading
-from collections.abc import Callable
 
 from seamless.orchestrator.cycle.check import check_disk
+from seamless.orchestrator.cycle.chores import give_way
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.resume import divert_new_taps
 from seamless.orchestrator.cycle.state import State
@@ -17,15 +18,9 @@ _DEEPENING = "going to disk"  # A daemon that finds this state wakes the VM.
 _one_layout_at_a_time = threading.Lock()
 
 
-def deepen(cycle: Cycle, reason: str, tend: Callable[[], object]) -> None:
-    """In the VM's own thread, which `tend` does the chores of. If this raises, it is parked as it was."""
-    log, before = cycle.log, cycle.log.record
-
-    def proceed() -> None:
-        tend()
-        if cycle.triggers.first or cycle.triggers.upkeep:
-            raise TurnedRound
-
+def deepen(cycle: Cycle, reason: str) -> None:
+    """In the VM's own thread. If this raises, it is parked as it was."""
+    log, before, proceed = cycle.log, cycle.log.record, functools.partial(give_way, cycle)
     if job := cycle.machine.busy_with():
         raise Refused(f"{job} is under way")
     check_disk(before.hardware, cycle.traffic.nics)

@@ -1,12 +1,19 @@
 """Park: the strategy's steps, in order. Each is journalled before it begins, so that a wake knows what to undo."""
 
+import contextlib
 import time
 from collections.abc import Callable
 
 from seamless.config.settings import MIB
+from seamless.orchestrator.cycle.brief_run import run_briefly
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.state import State, Transition
+from seamless.orchestrator.cycle.steps.step import Made
+from seamless.orchestrator.cycle.steps.trim import Trim
+from seamless.orchestrator.cycle.triggers import TurnedRound
 from seamless.service import faults
+
+_MOST_CALLERS = 2
 
 
 def take_steps(cycle: Cycle, progress: Callable[[str, str], None]) -> dict[str, float]:
@@ -22,11 +29,28 @@ def take_steps(cycle: Cycle, progress: Callable[[str, str], None]) -> dict[str, 
             if not phases:  # After a power cut, `events` can then say what became of the VM.
                 log.sync()
             faults.point(f"park.{step.name}.before")
-            if made := cycle.step(step).do():
+            if made := _trim_between_callers(cycle) if step is Trim else cycle.step(step).do():
                 log.update(**made)
             faults.point(f"park.{step.name}.after")
             phases[step.name] = time.monotonic() - started
     return phases
+
+
+def _trim_between_callers(cycle: Cycle) -> Made:
+    """The VM is paused by now. Only the first callers cut in, or frequent health checks would starve the park."""
+
+    def proceed() -> None:
+        if cycle.triggers.upkeep and cycle.traffic.gate.waiting_ports():
+            raise TurnedRound
+        cycle.proceed()
+
+    for _ in range(_MOST_CALLERS):
+        with contextlib.suppress(TurnedRound):
+            return Trim(cycle.working_set, cycle.settings, cycle.log, proceed).do()
+        if not cycle.triggers.first:
+            run_briefly(cycle)
+        cycle.proceed()
+    return cycle.step(Trim).do()
 
 
 def park(cycle: Cycle, progress: Callable[[str, str], None]) -> None:

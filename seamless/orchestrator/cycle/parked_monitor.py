@@ -4,22 +4,19 @@ import contextlib
 import dataclasses
 import functools
 import math
-import threading
 import time
 
-from seamless.orchestrator.cycle import trim_again
+from seamless.orchestrator.cycle import chores, trim_again
 from seamless.orchestrator.cycle.brief_run import run_briefly
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.deepen import deepen, lay_out
 from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.cycle.triggers import TurnedRound
-from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import SeamlessError, UnknownVm
 from seamless.service.workers import NoThread
 from seamless.swap_suspend.squeeze import LOOK_SECONDS
 
 _BRIEF_SHARE = 0.25
-_REMOTE_LOOK_SECONDS = 1.0  # A sink server must first have been silent for a while.
 
 
 def watch(cycle: Cycle) -> None:
@@ -56,7 +53,7 @@ def _watch_squeezed(cycle: Cycle) -> None:
 
 
 def _watch_paused(cycle: Cycle) -> None:
-    triggers, has_news, ran_seconds = cycle.triggers, True, 0.0
+    triggers, has_news = cycle.triggers, True
     ran_at, qemu = time.monotonic(), (cycle.strategy, cycle.guest.hardware.pid)
     while not triggers.first and qemu == (cycle.strategy, cycle.guest.hardware.pid):
         if errand := triggers.next_errand():
@@ -65,19 +62,16 @@ def _watch_paused(cycle: Cycle) -> None:
         elif triggers.is_deaf():
             triggers.attention.wait()
             triggers.attention.clear()
-        elif _is_due(cycle.log.record):
-            triggers.wake_for("timer", cycle.log.record.alarm_cause)
-        elif triggers.intake and triggers.intake.at <= time.monotonic():
-            triggers.wake_for(triggers.intake.kind, triggers.intake.cause)
+        elif due := chores.due_wake(cycle):
+            triggers.wake_for(due.kind, due.cause)
         elif trouble := cycle.sink.trouble():
             triggers.wake_for("failure", trouble)
-        elif cause := triggers.upkeep:
-            triggers.upkeep = ""
+        elif triggers.upkeep:
             _lift_filter(cycle)
             if not cycle.log.record.groups:  # With nothing frozen, only the share of the time matters.
-                ran_seconds = max(0, ran_seconds - (time.monotonic() - ran_at) * _BRIEF_SHARE)
+                cycle.ran_seconds = max(0, cycle.ran_seconds - (time.monotonic() - ran_at) * _BRIEF_SHARE)
             with contextlib.suppress(TurnedRound):
-                ran_seconds += run_briefly(cycle, cause, ran_seconds)
+                run_briefly(cycle)
             ran_at = time.monotonic()
         elif has_news:
             has_news = False
@@ -88,7 +82,7 @@ def _watch_paused(cycle: Cycle) -> None:
             ran_at, has_news = time.monotonic(), True
         else:
             cycle.traffic.gate.filter_noise(cycle.traffic.nics)
-            if has_news := triggers.attention.wait(min(_until_next_look(cycle), until_deepening)):
+            if has_news := triggers.attention.wait(min(chores.tend(cycle), until_deepening)):
                 triggers.attention.clear()
 
 
@@ -103,7 +97,7 @@ def _until_deepening(cycle: Cycle, ran_at: float) -> float:
 
 def _deepen_by_policy(cycle: Cycle) -> None:
     try:
-        deepen_now(cycle, "it had not run for its disk_after")
+        deepen(cycle, "it had not run for its disk_after")
     except TurnedRound:
         pass
     except (SeamlessError, OSError) as error:
@@ -112,17 +106,13 @@ def _deepen_by_policy(cycle: Cycle) -> None:
             cycle.log.event("not_deepened", f"it cannot go to disk: {error}")
 
 
-def deepen_now(cycle: Cycle, reason: str) -> None:
-    deepen(cycle, reason, lambda: _until_next_look(cycle))
-
-
 def look_at(cycle: Cycle) -> None:
     """From another thread, for all that gives no event. Rousing each VM's thread would cost several times as much."""
     if (
         cycle.course.state is State.PARKED
         and cycle.strategy.pauses
         and (
-            _is_due(cycle.log.record)  # The wall clock may have been stepped.
+            chores.due_wake(cycle)  # The wall clock may have been stepped.
             or cycle.sink.trouble()
             or cycle.machine.revision() != cycle.course.seen_revision
             or trim_again.is_due(cycle)
@@ -135,24 +125,6 @@ def look_at(cycle: Cycle) -> None:
 def is_undisturbed(cycle: Cycle, state: str) -> bool:
     """`state` is the hypervisor's."""
     return state == cycle.strategy.resting_state and (cycle.strategy.ends_qemu or cycle.guest.hardware.is_alive())
-
-
-def _is_due(record: ParkRecord) -> bool:
-    return record.alarm_at is not None and record.alarm_at <= time.time()
-
-
-def _until_next_look(cycle: Cycle) -> float:
-    record, gate, on_failure = cycle.log.record, cycle.traffic.gate, functools.partial(cycle.log.event, "lease_failed")
-    if (leases := gate.leases()) != record.leases:  # So that the next daemon renews whatever this one does.
-        cycle.log.note(leases=leases)
-    waits = [threading.TIMEOUT_MAX, gate.probe_peers(), gate.renew_leases(cycle.traffic.nics, on_failure)]
-    if intake := cycle.triggers.intake:
-        waits.append(intake.at - time.monotonic())
-    if record.sink_server:
-        waits.append(_REMOTE_LOOK_SECONDS)
-    if record.alarm_at is not None:
-        waits.append(record.alarm_at - time.time())
-    return min(waits)
 
 
 def notice_interference(cycle: Cycle) -> None:

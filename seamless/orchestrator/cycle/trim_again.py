@@ -3,6 +3,7 @@
 import contextlib
 
 from seamless.config.settings import MIB
+from seamless.orchestrator.cycle.chores import give_way
 from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.cycle.steps.trim import Trim, is_long_asleep
 from seamless.orchestrator.cycle.triggers import TurnedRound
@@ -25,7 +26,7 @@ def trim_if_due(cycle: Cycle) -> None:
     with contextlib.suppress(TurnedRound, SeamlessError):  # It stays parked all the same.
         if is_due(cycle) and not cycle.machine.busy_with():
             has_grown, before_bytes = cycle.has_grown(_GROWTH_BYTES), cycle.resident_bytes()[0]
-            with cycle.host.admission.parking(lambda: _proceed(cycle)):
+            with cycle.host.admission.parking(lambda: give_way(cycle)):
                 is_done = trim_again(cycle)
             if is_done and has_grown:
                 sizes = f"{before_bytes // MIB} MiB, and has {cycle.resident_bytes()[0] // MIB} MiB again"
@@ -35,16 +36,11 @@ def trim_if_due(cycle: Cycle) -> None:
 def trim_again(cycle: Cycle) -> bool:
     """False if it was cut short, or failed."""
     try:
-        _proceed(cycle)
-        cycle.log.note(**Trim(cycle.working_set, cycle.settings, cycle.log, lambda: _proceed(cycle)).do() or {})
+        give_way(cycle)
+        cycle.log.note(**Trim(cycle.working_set, cycle.settings, cycle.log, lambda: give_way(cycle)).do() or {})
     except TurnedRound:
         return False
     except (SeamlessError, OSError):  # Swap is full, or the VM has ended. It is not tried every few seconds.
         cycle.log.note(trimmed_bytes=cycle.resident_bytes()[0], keeps_least=is_long_asleep(cycle.log.record))
         return False
     return True
-
-
-def _proceed(cycle: Cycle) -> None:
-    if cycle.triggers.first or cycle.triggers.upkeep:
-        raise TurnedRound

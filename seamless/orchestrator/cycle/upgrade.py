@@ -1,6 +1,5 @@
 """Move a VM to the installed QEMU. A running one goes round a cycle for that, and a parked one stays parked."""
 
-import contextlib
 import secrets
 from collections.abc import Callable
 
@@ -12,10 +11,10 @@ from seamless.orchestrator.cycle.host import Host
 from seamless.orchestrator.cycle.park import take_steps
 from seamless.orchestrator.cycle.resume import divert_new_taps, restore
 from seamless.orchestrator.cycle.state import State
-from seamless.orchestrator.cycle.steps.trim import Trim
 from seamless.orchestrator.cycle.steps.unplug import Unplug, outlive_taps
 from seamless.orchestrator.cycle.strategies import UPGRADE_NAME
 from seamless.orchestrator.cycle.triggers import UNREPORTED, TurnedRound
+from seamless.orchestrator.cycle.trim_again import trim_again
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.service import faults
@@ -89,5 +88,4 @@ def upgrade_parked(cycle: Cycle) -> None:
         cycle.triggers.wake_for("failure", str(error))
         raise SeamlessError(f"it is woken, as {error or 'something needs it'}") from error
     if cycle.strategy.in_swap:
-        with contextlib.suppress(SeamlessError, TurnedRound):  # It stays parked all the same.
-            log.note(**cycle.step(Trim).do() or {})
+        trim_again(cycle)

@@ -12,7 +12,7 @@ from functools import partial
 from seamless.linux import procfs
 from seamless.orchestrator.capacity.admission import Admission
 from seamless.orchestrator.cycle.cycle import Cycle
-from seamless.orchestrator.cycle.parked_monitor import deepen_now
+from seamless.orchestrator.cycle.deepen import deepen
 from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.store.events import Events
 from seamless.orchestrator.vms.policies import Policies
@@ -65,7 +65,7 @@ class Reboot:
             settings = dataclasses.replace(self.policies.settings(entry.vm), strategy="disk", copies="off")
             entry.lifecycle.park_afresh(settings, _REASON)
         elif cycle and not cycle.strategy.ends_qemu:
-            cycle.triggers.have_done(partial(deepen_now, cycle, _REASON))
+            cycle.triggers.have_done(partial(deepen, cycle, _REASON))
         if (cycle := _paused(entry)) and is_ready(entry):
             cycle.triggers.have_done(partial(_seal, cycle))
 

@@ -13,8 +13,8 @@ import pytest
 
 from seamless.linux import procfs
 from seamless.linux.waiting import wait_until
+from seamless.orchestrator.cycle import chores, parked_monitor, strategies
 from seamless.orchestrator.cycle import cycle as cycle_module
-from seamless.orchestrator.cycle import parked_monitor, strategies
 from seamless.orchestrator.cycle.cycle import Vm
 from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.cycle.steps import copy
@@ -111,7 +111,7 @@ def test_a_vm_goes_first_only_while_a_client_waits_for_it(world, client, weight)
 def test_what_gives_no_event_is_found_on_the_rounds(world, monkeypatch, cause):
     world.park("swap")
     cycle, asleep = world.lifecycle.cycle, threading.Event()
-    monkeypatch.setattr(parked_monitor, "_until_next_look", lambda _: asleep.set() or threading.TIMEOUT_MAX)
+    monkeypatch.setattr(chores, "tend", lambda _: asleep.set() or threading.TIMEOUT_MAX)
     cycle.triggers.attention.set()
     assert asleep.wait(PATIENCE_SECONDS)
     time.sleep(0.05)
