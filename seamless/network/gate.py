@@ -234,6 +234,10 @@ class Gate:
                 nic.to_vm(packet.frame)
             return {held.packet.destination_port for held in released} | self._knocked_ports()
 
+    def has_caller(self) -> bool:
+        with self._lock:
+            return any(held.packet.opens for held in self._hold.peek(None))
+
     def waiting_ports(self) -> set[int]:
         with self._lock:
             return self._hold.ports() | self._knocked_ports()

@@ -44,6 +44,7 @@ class WorkingSet:
         self._rehearsal: Sequence[int] = ()  # the latest
         self._rehearsed: Sequence[int] = ()  # the one that was last kept
         self._certain: Sequence[int] = ()
+        self._possible: Sequence[int] = ()  # what was mapped after the rehearsal, until `keep` has got to its end
         self._premapped: Collection[int] = ()  # at the last park, so that its wake cannot tell whether it used them
         self._tested: Collection[int] = ()
         self._lined_up = array("Q")
@@ -69,7 +70,7 @@ class WorkingSet:
 
     def drop_certainty(self) -> None:
         """The last rehearsal's pages must from now on earn their place."""
-        self._certain = ()
+        self._certain = self._possible = ()
 
     def remember_wake(self, pid: int, port: int, mapped: Iterable[int], servers: Iterable[object] = ()) -> None:
         """A page that was mapped beforehand counts as used if it was last time, unless the tested ones were not."""
@@ -90,12 +91,12 @@ class WorkingSet:
         if self._wakes_of(pid):
             self._wakes[0].late = array("Q", set(mapped_pages(pid)).difference(self._premapped, self._wakes[0].early))
 
-    def _ranked(self, pid: int, certain: set[int], possible: Iterable[int], free: set[int]) -> list[int]:
+    def _ranked(self, pid: int, certain: set[int], free: set[int]) -> list[int]:
         """First what every wake touches, then what recent wakes did, and last what only a rehearsal points to.
 
         A page counts for more in a wake that needs fewer, so that one kind of wake is kept whole rather than none.
         """
-        worth = dict.fromkeys(possible, _GUESS_WORTH) | dict.fromkeys(self._rehearsal, _REHEARSED_WORTH)
+        worth = dict.fromkeys(self._possible, _GUESS_WORTH) | dict.fromkeys(self._rehearsal, _REHEARSED_WORTH)
         sizes = [max(1, len(wake.early) - len(free.intersection(wake.early))) for wake in self._wakes_of(pid)]
         for age, (wake, size) in enumerate(zip(self._wakes_of(pid), sizes, strict=True)):
             recency = _FADING**age
@@ -118,14 +119,15 @@ class WorkingSet:
         Only the cgroup can tell what a page costs, so `has_room` says whether it is below a share of the target.
         """
         # A daemon that has taken the park over knows only what its predecessor left mapped.
-        is_fresh = self._rehearsal is not self._rehearsed or not (self._rehearsal or self._wakes_of(pid))
-        possible = mapped_pages(pid) if is_fresh else ()
+        is_untaught = not (self._rehearsal or self._wakes_of(pid)) and not self._possible
+        if is_untaught or self._rehearsal is not self._rehearsed:
+            self._possible = array("Q", mapped_pages(pid))
         certain = self._certain_among(self._rehearsal)
         free, (sure, tested) = shared_pages(pid), self._habitual(pid)
-        ranked = self._ranked(pid, certain, possible, free)
+        ranked = self._ranked(pid, certain, free)
         sure |= certain
         last_wakes = {each.port: each for each in reversed(self._wakes_of(pid))}
-        used = set(ranked) if is_fresh else sure.union(*(wake.early for wake in last_wakes.values()))
+        used = set(ranked) if self._possible else sure.union(*(wake.early for wake in last_wakes.values()))
         costly = [page for page in ranked if page in used and page not in free]
         self.expect(costly[:most_pages])
         self._line_up(pid, set(costly[most_pages:]), last_wakes.values(), proceed)
@@ -143,7 +145,7 @@ class WorkingSet:
                 kept.update(chosen)
         map_pages(pid, mapped := sorted(sure & kept))
         self._premapped, self._tested = array("Q", mapped), array("Q", tested - certain - free)
-        left_out = [page for page in ranked if page not in kept]
+        left_out, self._possible = [page for page in ranked if page not in kept], ()
         self.expect(left_out[:_MOST_GUESSED_PAGES])
         for port, wake in last_wakes.items():
             self._spare[port] = vectors({*wake.early, *(self._rehearsal if certain else ())}.intersection(left_out))

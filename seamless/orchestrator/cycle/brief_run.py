@@ -50,7 +50,7 @@ def run_briefly(cycle: Cycle) -> None:
         with contextlib.suppress(SeamlessError):  # A pause would leave that request hanging.
             cycle.setting_clock()
         cycle.setting_clock = None
-    cycle.step(Pause).do()
+    Pause(cycle.machine, cycle.guest, cycle.traffic, cycle.triggers, cycle.log, cycle.check_unwanted).do()
     end_turn(cycle)
     cycle.ran_seconds += time.monotonic() - started
     if cycle.has_grown(_GROWTH_BYTES):

@@ -34,8 +34,9 @@ def tend(cycle: Cycle) -> float:
 
 def give_way(cycle: Cycle) -> None:
     """Between the pieces of longer work. Raises `TurnedRound` if the VM must run, even for a moment."""
+    cycle.yield_to_wakes()
     tend(cycle)
     if due := due_wake(cycle):
         cycle.triggers.wake_for(due.kind, due.cause)
-    if cycle.triggers.first or cycle.triggers.upkeep:
+    if cycle.triggers.must_run():
         raise TurnedRound

@@ -122,11 +122,16 @@ class Cycle:
 
     def proceed(self) -> None:
         """Called between the small pieces of a park. Raises `TurnedRound` if the VM is wanted."""
-        # Frozen originals should not have to wait, and wakes without end leave a park a fifth of the time.
-        may_wait = not (self.triggers.first or self.log.record.groups or self.traffic.gate.runs_briefly)
-        if may_wait and (since := time.monotonic()) >= self._yields_at:
-            self.host.admission.yield_to_wakes(lambda: self.triggers.first is not None)
+        self.yield_to_wakes()
+        self.check_unwanted()
+
+    def yield_to_wakes(self) -> None:
+        """Frozen originals should not have to wait, and wakes without end leave a park a fifth of the time."""
+        if not (self.triggers.must_run() or self.log.record.groups) and (since := time.monotonic()) >= self._yields_at:
+            self.host.admission.yield_to_wakes(self.triggers.must_run)
             self._yields_at = (now := time.monotonic()) + (now - since) / 4
+
+    def check_unwanted(self) -> None:
         if self._must_turn_round():
             raise TurnedRound
 

@@ -16,6 +16,10 @@ from seamless.service import faults
 _MOST_CALLERS = 2
 
 
+class _CutIn(Exception):
+    """A new connection waits for the paused VM."""
+
+
 def take_steps(cycle: Cycle, progress: Callable[[str, str], None]) -> dict[str, float]:
     """Returns the seconds that each took. Raises `TurnedRound` if the VM is wanted meanwhile."""
     log, phases = cycle.log, dict[str, float]()
@@ -40,22 +44,24 @@ def _trim_between_callers(cycle: Cycle) -> Made:
     """The VM is paused by now. Only the first callers cut in, or frequent health checks would starve the park."""
 
     def proceed() -> None:
-        if cycle.triggers.upkeep and cycle.traffic.gate.waiting_ports():
-            raise TurnedRound
         cycle.proceed()
+        if cycle.triggers.upkeep and cycle.traffic.gate.has_caller():
+            raise _CutIn
 
     for _ in range(_MOST_CALLERS):
-        with contextlib.suppress(TurnedRound):
+        with contextlib.suppress(_CutIn):
             return Trim(cycle.working_set, cycle.settings, cycle.log, proceed).do()
-        if not cycle.triggers.first:
+        with contextlib.suppress(TurnedRound):
             run_briefly(cycle)
-        cycle.proceed()
+        if cycle.triggers.first:
+            return None
     return cycle.step(Trim).do()
 
 
 def park(cycle: Cycle, progress: Callable[[str, str], None]) -> None:
     log, phases = cycle.log, take_steps(cycle, progress)
-    cycle.proceed()
+    if not cycle.resumed_seconds:  # A caller that has cut in gets a proper wake, with its room and its round.
+        cycle.proceed()
     log.update(state=State.PARKED)
     if cycle.strategy.ends_qemu:
         log.sync()

@@ -36,6 +36,10 @@ class Triggers:
         self.is_deaf: Callable[[], bool] = bool  # to its clients and timers
         self._errands: deque[Callable[[], None]] = deque()
 
+    def must_run(self) -> bool:
+        """Whether the VM is needed, if only for a moment."""
+        return bool(self.first or self.upkeep)
+
     def have_done(self, errand: Callable[[], None]) -> None:
         """Run it in the parked VM's own thread, and raise what it raises."""
         errors: list[Exception] = []

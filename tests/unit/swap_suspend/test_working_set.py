@@ -176,3 +176,17 @@ def test_when_two_kinds_of_wake_do_not_fit_the_smaller_is_kept_whole(qemu):
             qemu.wake(port, block(0) | used)
     qemu.park(None, 3)
     assert qemu.cached > block(0) | block(1)
+
+
+def test_a_trim_that_is_repeated_for_a_caller_still_keeps_what_the_rehearsal_served_with(qemu):
+    def empty_and_stop(but):
+        qemu._empty(but)
+        raise InterruptedError
+
+    qemu.mapped = block(0)
+    qemu.pages.remember_rehearsal(1)
+    qemu.mapped = block(0) | block(1)
+    with pytest.raises(InterruptedError):
+        qemu.pages.keep(1, 3 * 256, empty_and_stop, bool, lambda: None)
+    qemu.park(None, 3)
+    assert qemu.cached == block(0) | block(1)

@@ -8,9 +8,9 @@ import pytest
 from seamless.config.settings import VmSettings
 from seamless.linux.waiting import wait_until
 from seamless.network.frames import RST, SYN
+from seamless.orchestrator.capacity import admission as admission_module
 from seamless.orchestrator.cycle import parked_monitor
 from seamless.orchestrator.cycle.state import State
-from seamless.protocol.errors import RolledBack
 from seamless.swap_suspend.working_set import WorkingSet
 from tests.unit.samples import tcp
 from tests.unit.world import PATIENCE_SECONDS
@@ -52,11 +52,25 @@ def test_the_first_callers_go_before_the_trim_and_cannot_starve_it(world, monkey
     world.assert_all_is_undone()
 
 
-def test_a_request_during_the_trim_calls_the_park_off(world, monkeypatch):
+def test_a_request_during_the_trim_gets_a_whole_wake(world, monkeypatch):
     answered_in = call_during_trims(world, monkeypatch, 1, {"payload": b"GET /"})
-    with pytest.raises(RolledBack, match="called off"):
-        world.park("swap")
-    assert answered_in == [1]
+    world.park("swap")
+    world.assert_all_is_undone()
+    assert (answered_in, world.history.wakes, world.events("turned_round")) == ([1], 1, [])
+
+
+def test_a_caller_does_not_wait_for_the_wakes_of_other_vms(world, monkeypatch):
+    monkeypatch.setattr(admission_module, "_MOST_YIELD_SECONDS", 10 * PATIENCE_SECONDS)
+    world.lifecycle.park(VmSettings(strategy="swap", copies="off"), "a test", lambda *_: None)
+    cycle = world.lifecycle.cycle
+    with cycle.host.admission.hurrying():
+        cycle.log.update(rest_since=time.time() - 9000)
+        parked_monitor.look_at(cycle)
+        time.sleep(0.05)
+        assert not cycle.log.record.keeps_least
+        cycle.triggers.need_upkeep("a test")
+        assert wait_until(lambda: cycle.ran_seconds, PATIENCE_SECONDS)
+    world.lifecycle.wake("a test")
     world.assert_all_is_undone()
 
 
