@@ -30,6 +30,11 @@ def containers(docker_host=layout.DOCKER_HOST):
     return found
 
 
+def _container_id(name, docker_host):
+    with docker.APIClient(docker_host, version="auto") as api:
+        return api.inspect_container(name)["Id"]
+
+
 def sinks(docker_host=layout.DOCKER_HOST):
     """The names of those in a shared container, dead ones too, and of the first release's plain containers."""
     found = []
@@ -37,9 +42,15 @@ def sinks(docker_host=layout.DOCKER_HOST):
         if not name.startswith("seamless-sinks-"):
             found.append(name)
         elif pid:
-            with contextlib.suppress(OSError):
-                found += SinkCgroups(pid, "").names()
+            with contextlib.suppress(OSError, docker.errors.NotFound):
+                found += SinkCgroups(pid, _container_id(name, docker_host)).names()
     return found
+
+
+def container_pid():
+    """The first process of the only container."""
+    (pid,) = containers().values()
+    return pid
 
 
 def sink_pid(docker_host=layout.DOCKER_HOST):

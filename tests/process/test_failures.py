@@ -19,7 +19,7 @@ from tests.leaks import assert_nothing_left, leftovers
 from tests.process.host import RUN
 from tests.process.points import park_points, wake_points
 from tests.process.traffic import NumberedTraffic
-from tests.victims import sink_pid, sinks, tracer_pid
+from tests.victims import container_pid, sink_pid, sinks, tracer_pid
 
 OFTEN = ("-oServerAliveInterval=1", "-oServerAliveCountMax=15")
 
@@ -95,7 +95,7 @@ def test_a_vm_stays_parked_across_a_restart_of_the_daemon(host, vm, ending):
     vm.woke()
 
 
-@pytest.mark.parametrize("victim", [tracer_pid, sink_pid])
+@pytest.mark.parametrize("victim", [tracer_pid, sink_pid, container_pid])
 def test_when_the_copies_die_only_connections_that_moved_are_reset(vm, victim):
     vm.start_gateway("store.py", "epoll")
     moved, still = vm.connect(7000), vm.connect(7000)

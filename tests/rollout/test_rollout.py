@@ -87,7 +87,7 @@ def test_clean_hosts_reach_a_passing_doctor(wheels):
         assert host.swap_file in host.run("cat /proc/swaps").split()
         assert "-P FORWARD ACCEPT" in host.run("iptables --list-rules FORWARD")
         assert "docker0" not in host.run("ip link")
-    assert "places" in KVM2.run("seamless sink-server --check")
+    assert "has room for" in KVM2.run("seamless sink-server --check")
     assert f'sink_servers = ["root@{KVM2.address}"]' in KVM1.run("cat /etc/seamless/seamless.toml")
 
 

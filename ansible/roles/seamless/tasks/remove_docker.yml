@@ -18,6 +18,10 @@
     - {verb: [rmi], names: "{{ seamless_listed.results[1].stdout_lines }}"}
     - {verb: [rmi], names: "{{ [seamless_sink_image] if seamless_listed.results[2].stdout else [] }}"}
   when: item.names | length > 0
+  register: seamless_removed
+  until: seamless_removed is succeeded  # The sinks' container may be removing itself.
+  retries: 5
+  delay: 2
   changed_when: true
 
 - name: Remove the roles' own Docker
