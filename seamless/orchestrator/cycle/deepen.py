@@ -10,6 +10,7 @@ from seamless.orchestrator.cycle.resume import divert_new_taps
 from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.cycle.steps.save import Save
 from seamless.orchestrator.cycle.triggers import TurnedRound
+from seamless.orchestrator.idle.alarms import FROM_DISK_SECONDS
 from seamless.orchestrator.store.records import ParkRecord
 from seamless.protocol.errors import Refused, SeamlessError
 from seamless.service import faults
@@ -35,10 +36,22 @@ def deepen(cycle: Cycle, reason: str) -> None:
         except (SeamlessError, TurnedRound):
             _go_back(cycle, before)
             raise
-    log.note(state=State.PARKED, strategy="disk", cap=None, cpu_weight=None, trimmed_bytes=0)
+    log.note(
+        state=State.PARKED,
+        strategy="disk",
+        cap=None,
+        cpu_weight=None,
+        trimmed_bytes=0,
+        alarm_at=alarm_from_disk(before),
+    )
     log.sync()
     cycle.host.on_change()
     log.event("deepened", f"it went from {before.strategy} to disk, as {reason}")
+
+
+def alarm_from_disk(record: ParkRecord) -> float | None:
+    """Its due work needs more of a lead there."""
+    return record.alarm_at and record.alarm_at - (FROM_DISK_SECONDS if record.alarm_for_work else 0)
 
 
 def _go_back(cycle: Cycle, before: ParkRecord) -> None:

@@ -9,7 +9,7 @@ import time
 from seamless.orchestrator.cycle import chores, trim_again
 from seamless.orchestrator.cycle.brief_run import run_briefly
 from seamless.orchestrator.cycle.cycle import Cycle
-from seamless.orchestrator.cycle.deepen import deepen, lay_out
+from seamless.orchestrator.cycle.deepen import alarm_from_disk, deepen, lay_out
 from seamless.orchestrator.cycle.state import State
 from seamless.orchestrator.cycle.triggers import TurnedRound
 from seamless.protocol.errors import SeamlessError, UnknownVm
@@ -88,7 +88,7 @@ def _watch_paused(cycle: Cycle) -> None:
 
 def _until_deepening(cycle: Cycle, ran_at: float) -> float:
     """On disk each brief run would be a whole wake. A VM that is soon to wake in any case is left too."""
-    seconds, alarm_at = cycle.host.vm_settings(cycle.vm.uuid).disk_after_seconds, cycle.log.record.alarm_at
+    seconds, alarm_at = cycle.host.vm_settings(cycle.vm.uuid).disk_after_seconds, alarm_from_disk(cycle.log.record)
     cycle.settings = dataclasses.replace(cycle.settings, disk_after_seconds=seconds)
     if seconds is None or cycle.strategy.ends_qemu or (alarm_at is not None and alarm_at < time.time() + seconds):
         return math.inf

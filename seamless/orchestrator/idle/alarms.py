@@ -15,7 +15,7 @@ from seamless.protocol.idle import Due, Schedule
 from seamless.protocol.text import printable
 
 _HOUSEKEEPING = tomllib.loads((files("seamless.orchestrator.idle") / "housekeeping.toml").read_text())["patterns"]
-_WAKE_SECONDS = {"disk": 30}  # by strategy, beyond `wake_lead`
+FROM_DISK_SECONDS = 30  # beyond `wake_lead`
 _WORK = {"cron": "the cron job", "at": "the at job", "timer": "the timer", "dhcp": "the renewal of the DHCP lease on"}
 
 
@@ -55,7 +55,8 @@ def counts(due: Due, settings: VmSettings) -> bool:
 
 def lead_seconds(due: Due, settings: VmSettings) -> float:
     """The host needs time to wake the VM, and then the guest to notice the time."""
-    return settings.wake_lead_seconds + _WAKE_SECONDS.get(settings.strategy, 0) + max(0.0, due.lead_seconds)
+    from_disk_seconds = FROM_DISK_SECONDS if settings.strategy == "disk" else 0
+    return settings.wake_lead_seconds + from_disk_seconds + max(0.0, due.lead_seconds)
 
 
 def describe_due(due: Due) -> str:

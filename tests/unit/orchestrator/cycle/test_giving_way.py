@@ -1,4 +1,4 @@
-"""What must not wait for a trim, or for a parked VM's place in the line of parks."""
+"""Callers and alarms, while a VM is trimmed or goes on to disk."""
 
 import contextlib
 import time
@@ -10,6 +10,7 @@ from seamless.linux.waiting import wait_until
 from seamless.network.frames import RST, SYN
 from seamless.orchestrator.capacity import admission as admission_module
 from seamless.orchestrator.cycle import parked_monitor
+from seamless.orchestrator.cycle.deepen import deepen
 from seamless.orchestrator.cycle.state import State
 from seamless.swap_suspend.working_set import WorkingSet
 from tests.unit.samples import tcp
@@ -92,3 +93,14 @@ def test_an_alarm_is_kept_while_a_parked_vm_waits_in_line(world, work):
         cycle.log.update(alarm_at=time.time(), alarm_cause="a backup", alarm_for_work=False)
         world.assert_all_is_undone()
     assert world.history.last_wake.cause == "a backup"
+
+
+@pytest.mark.parametrize(("for_work", "lead_seconds"), [(True, 30), (False, 0)])
+def test_going_on_to_disk_brings_the_alarm_for_work_forward(world, for_work, lead_seconds):
+    world.park("swap")
+    cycle, alarm_at = world.lifecycle.cycle, time.time() + 3600
+    cycle.log.update(alarm_at=alarm_at, alarm_cause="a backup", alarm_for_work=for_work)
+    cycle.triggers.have_done(lambda: deepen(cycle, "a test"))
+    assert (world.machine.now, cycle.log.record.alarm_at) == ("saved", alarm_at - lead_seconds)
+    world.lifecycle.wake("a test")
+    world.assert_all_is_undone()
