@@ -24,7 +24,7 @@ def sink_image(
     ] = None,
     config: ConfigOption = None,
 ) -> None:
-    """Load the Docker image for sinks: the containers that keep parked VMs' connections alive."""
+    """Load the Docker image for sinks, the sandboxes that keep parked VMs' connections alive."""
     from seamless.config.file import load_config
     from seamless.sink.image import provide_sink_image
 

@@ -13,7 +13,7 @@ def sink_server(
     config: ConfigOption = None,
     check: Annotated[bool, typer.Option("--check", help="Only check that it runs and has room.")] = False,
 ) -> None:
-    """Keep the connections of other hosts' parked VMs alive, in containers (sinks) on this machine."""
+    """Keep the connections of other hosts' parked VMs alive, in sandboxes (sinks) on this machine."""
     from seamless.sink_server import server
 
     refuse_remote(context)

@@ -1,1 +1,1 @@
-"""Internal. The container that stands in for a parked VM: restore, sandbox and delta. Start at `host`."""
+"""Internal. The sandbox that stands in for a parked VM: restore, sandbox and delta. Start at `host`."""
