@@ -110,14 +110,29 @@ class Gate:
 
     def recall(self, token: str) -> None:
         with self._lock:
-            self._in_sink.discard(token)
+            if token in self._in_sink:
+                self._in_sink.discard(token)
+                self._take_withheld(token)  # The copies have gone on from there.
+
+    def _take_withheld(self, token: str) -> list[Held]:
+        taken = [held for held in self._withheld if self._tokens.get(held.packet.outbound_flow()) == token]
+        for held in taken:
+            self._withheld.remove(held)
+        return taken
 
     def release(self, token: str, unread: Sequence[Datagram] = ()) -> None:
-        """Give copied sockets back to the VM, starting with the datagrams that the copies left unread."""
+        """Give copied sockets back to the VM, starting with the datagrams that the copies left unread.
+
+        A thawed original may have answered already, and would repeat that only after 200 ms.
+        """
+        self.recall(token)
         with self._lock:
-            self._in_sink.discard(token)
+            answers = self._take_withheld(token)
             self.guards.candidates |= {flow for flow, each in self._tokens.items() if each == token}
             self._tokens = {flow: each for flow, each in self._tokens.items() if each != token}
+            for nic, packet in answers:
+                if packet.length and not packet.flags & (FIN | RST):
+                    self._pass_out(nic, packet)
             wanted, again = list(unread), []
             for held in reversed(self._datagrams):
                 if (datagram := Datagram(held.packet.destination_port, held.packet.payload)) in wanted:
@@ -309,12 +324,14 @@ class Gate:
             if packet.kind is Kind.TCP and flow in self._tokens:
                 self._withheld.append(Held(nic, packet))
                 return
-            if self.guards.questions.is_for_gate(packet):
-                return
-            nic.to_network(frame)
-            if packet.length and not packet.multicast:
-                self.replied.set()
-            self.guards.hear_vm(packet)
+            if not self.guards.questions.is_for_gate(packet):
+                self._pass_out(nic, packet)
+
+    def _pass_out(self, nic: Diversion, packet: Packet) -> None:
+        nic.to_network(packet.frame)
+        if packet.length and not packet.multicast:
+            self.replied.set()
+        self.guards.hear_vm(packet)
 
     def from_sink(self, nic: Diversion, frame: bytes) -> None:
         packet = parse(frame)

@@ -318,6 +318,23 @@ def test_what_an_original_sent_before_its_freeze_goes_out_at_the_hand_over_and_n
     assert bench.network == [known]
 
 
+@pytest.mark.parametrize("handed_over", [True, False])
+def test_what_a_thawed_original_answers_before_the_release_goes_out_with_it(bench, handed_over):
+    answer, other = tcp(22, b"echo", out=True, seq=105), tcp(5432, b"still frozen", out=True)
+    bench.gate.hold("ssh", [flow_of(SSH)])
+    bench.gate.hold("database", [flow_of(connection(5432))])
+    if handed_over:
+        bench.gate.hand_over("ssh")
+        bench.gate.from_vm(bench, tcp(22, b"stale", out=True, seq=100))
+        bench.gate.recall("ssh")
+    for frame in (tcp(22, out=True, flags=RST), other, answer):
+        bench.gate.from_vm(bench, frame)
+    assert bench.network == []
+    for _ in range(2):
+        bench.gate.release("ssh")
+    assert (bench.network, bench.gate.replied.is_set()) == ([answer], True)
+
+
 @pytest.mark.parametrize("end", [Gate.end_delay, Gate.open])
 def test_frames_wait_out_the_rehearsals_pause(bench, end):
     frames = [tcp(80, flags=SYN), tcp(5432, b"x")]
