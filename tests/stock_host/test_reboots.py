@@ -114,8 +114,9 @@ def test_a_vm_moves_to_a_new_qemu_under_apparmor(operator):
 def cut_power(operator, point, command, words=""):
     stock = operator.host
     if point:
-        operator.run(f"mkdir -p /run/faults; echo 9999 > /run/faults/{point}; systemd-run sh -c '{command}'")
-        operator.run(f"while test -e /run/faults/{point}; do sleep 1; done")
+        again = f"until {command}; do sleep 1; done"  # A guest that still boots cannot be parked.
+        operator.run(f"mkdir -p /run/faults; echo 9999 > /run/faults/{point}; systemd-run sh -c '{again}'")
+        eventually(lambda: stock.succeeds(f"sleep 1; test ! -e /run/faults/{point}"), SLOW_SECONDS, operator.events)
     stock.stop()
     stock.more_words = words
     stock.start()
