@@ -99,6 +99,10 @@ def _unpack_group(packed: bytes) -> Group:
     return codec.unpack(Group, packed)
 
 
+def forget_decoded() -> None:
+    _unpack_group.cache_clear()
+
+
 def find(token: str) -> Group | None:
     try:
         with open(_file(token, "group"), "rb", buffering=0) as file:

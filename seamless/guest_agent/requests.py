@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import time
 from typing import Any, Callable
@@ -129,6 +130,8 @@ class Requests:
         relax()
         self._end_checkpoint()
         graft.finish()
+        groups.forget_decoded()
+        gc.collect()  # Whatever outlives its park fragments the heap, which then grows with each one.
         clocksource.return_to_tsc()
         if not self._finished:  # The daemon repeats a request whose answer is late.
             self._finished = True
