@@ -47,6 +47,7 @@ class WorkingSet:
         self._possible: Sequence[int] = ()  # what was mapped after the rehearsal, until `keep` has got to its end
         self._premapped: Collection[int] = ()  # at the last park, so that its wake cannot tell whether it used them
         self._tested: Collection[int] = ()
+        self._has_leftovers = False  # A trim was cut short, so being mapped shows nothing.
         self._lined_up = array("Q")
         self._spare: dict[int, list[array[int]]] = {}
 
@@ -74,6 +75,8 @@ class WorkingSet:
 
     def remember_wake(self, pid: int, port: int, mapped: Iterable[int], servers: Iterable[object] = ()) -> None:
         """A page that was mapped beforehand counts as used if it was last time, unless the tested ones were not."""
+        if self._has_leftovers:
+            return
         if pid != self._pid:
             self._pid = pid
             self._wakes.clear()
@@ -88,7 +91,7 @@ class WorkingSet:
 
     def remember_aftermath(self, pid: int) -> None:
         """A slow server may have answered only by now."""
-        if self._wakes_of(pid):
+        if self._wakes_of(pid) and not self._has_leftovers:
             self._wakes[0].late = array("Q", set(mapped_pages(pid)).difference(self._premapped, self._wakes[0].early))
 
     def _ranked(self, pid: int, certain: set[int], free: set[int]) -> list[int]:
@@ -118,6 +121,7 @@ class WorkingSet:
 
         Only the cgroup can tell what a page costs, so `has_room` says whether it is below a share of the target.
         """
+        self._has_leftovers = True
         # A daemon that has taken the park over knows only what its predecessor left mapped.
         is_untaught = not (self._rehearsal or self._wakes_of(pid)) and not self._possible
         if is_untaught or self._rehearsal is not self._rehearsed:
@@ -134,6 +138,7 @@ class WorkingSet:
         kept = sure.intersection(costly[:most_pages]) | sure & free
         self._premapped, self._tested = array("Q", kept), ()  # if a wake cuts this short
         empty(kept - free)
+        self._has_leftovers = False
         kept.intersection_update(mapped_pages(pid))  # The kernel may have taken some.
         for share, pages in ((1, used - kept), (_GUESSES_SHARE, set(ranked) - used)):
             waiting = [page for page in ranked if page in pages]

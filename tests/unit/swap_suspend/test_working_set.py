@@ -190,3 +190,22 @@ def test_a_trim_that_is_repeated_for_a_caller_still_keeps_what_the_rehearsal_ser
         qemu.pages.keep(1, 3 * 256, empty_and_stop, bool, lambda: None)
     qemu.park(None, 3)
     assert qemu.cached == block(0) | block(1)
+
+
+def test_what_a_trim_that_was_cut_short_left_mapped_is_not_taken_for_used(qemu):
+    def stop(_but):
+        raise InterruptedError
+
+    for _ in range(2):
+        qemu.park(None, 9)
+        qemu.wake(80, block(0))
+    qemu.mapped |= block(1) | block(2)
+    with pytest.raises(InterruptedError):
+        qemu.pages.keep(1, 9 * 256, stop, bool, lambda: None)
+    qemu.wake(80, block(0))
+    qemu.pages.remember_aftermath(1)
+    qemu.park(None, 9)
+    assert qemu.cached == block(0)
+    qemu.wake(80, block(0) | block(3))
+    qemu.park(None, 9)
+    assert qemu.cached == block(0) | block(3)
