@@ -175,3 +175,26 @@ def test_uninstalling_leaves_nothing_of_ours_and_all_of_the_operators(wheels):
     assert '"iptables": false' in KVM2.run("cat /etc/docker/daemon.json")
     assert not list((SECRETS / "hosts").iterdir())
     assert play("uninstall.yml").changed == UNCHANGED
+
+
+def test_uninstalling_spares_what_the_operator_has_stored_in_etcds_folder(wheels):
+    play("etcd.yml")
+    KVM1.run("mkdir /var/lib/etcd/member; echo theirs > /var/lib/etcd/member/db")
+    play("uninstall.yml")
+    assert KVM1.run("cat /var/lib/etcd/member/db") == "theirs"
+
+
+def test_an_etcd_that_is_not_debians_keeps_its_unit_and_its_ports(wheels):
+    KVM1.run("apt-get -qq purge etcd-server; ln -s /bin/true /usr/local/bin/etcd")
+    unit = r"[Service]\nExecStart=/bin/sleep infinity\n[Install]\nWantedBy=multi-user.target\n"
+    KVM2.run(f"printf '{unit}' > /etc/systemd/system/etcd.service; systemctl enable --now etcd")
+    theirs, both = main_pid(KVM2, "etcd"), {host.name: entry(host) for host in HOSTS}
+    write_inventory({"etcd": both}, seamless_wheel=wheels.first)
+    play("etcd.yml")
+    assert play("etcd.yml").changed == UNCHANGED
+    assert [host.run("systemctl show --value --property=UnitFileState etcd") for host in HOSTS] == [
+        "disabled",
+        "enabled",
+    ]
+    play("uninstall.yml")
+    assert main_pid(KVM2, "etcd") == theirs

@@ -32,6 +32,11 @@ def packages():
     return [line.split()[1] for line in listing.splitlines() if line.startswith("installed ")]
 
 
+def has_unit(name):
+    asking = ["systemctl", "cat", name]
+    return bool(shutil.which("systemctl")) and not subprocess.run(asking, capture_output=True, check=False).returncode
+
+
 def swap():
     """What seamless-swap.service was written for."""
     found = dict(re.findall(r"^X-(\w+)=(.*)$", text(UNITS / "seamless-swap.service"), re.MULTILINE))
@@ -55,6 +60,7 @@ def main():
         "packages": packages(),
         "programs": [n for n in ("docker", "dockerd", "etcd", "libvirtd", "virtqemud") if shutil.which(n, path=search)],
         "units": sorted({path.name for path in UNITS.rglob("seamless*.service")}),
+        "etcd_unit": has_unit("etcd.service"),
         "owned": [path.name for path in root.glob("owned/*")],
         "docker_configured": Path("/etc/docker/daemon.json").exists(),
         "manual_installation": (root / "pyvenv.cfg").exists(),

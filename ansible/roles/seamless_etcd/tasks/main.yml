@@ -4,7 +4,7 @@
   ansible.builtin.include_role: {name: seamless, tasks_from: own}
   vars:
     seamless_owned: etcd
-  when: "'etcd' not in seamless_found.programs"
+  when: "'etcd' not in seamless_found.programs and not seamless_found.etcd_unit"
 
 - name: Install etcd
   ansible.builtin.include_role: {name: seamless, tasks_from: packages}
@@ -16,7 +16,7 @@
   ansible.builtin.systemd_service:
     name: etcd.service
     enabled: false
-  when: "'etcd' in seamless_found.owned or ('etcd' not in seamless_found.programs and not ansible_check_mode)"
+  when: "'etcd' in seamless_found.owned or not (seamless_found.etcd_unit or ansible_check_mode)"
 
 - name: See that the ports are free
   ansible.builtin.wait_for:

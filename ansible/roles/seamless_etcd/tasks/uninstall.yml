@@ -14,9 +14,12 @@
 - name: Remove the roles' own etcd
   when: "'etcd' in seamless_found.owned"
   block:
+    # The package's purge deletes this whole folder.
     - name: See whether anybody else has come to use it
-      ansible.builtin.stat:
-        path: /var/lib/etcd/default
+      ansible.builtin.find:
+        paths: /var/lib/etcd
+        file_type: any
+        hidden: true
       register: seamless_etcd_other_data
 
     - name: Purge etcd
@@ -25,4 +28,4 @@
         state: absent
         purge: true
         lock_timeout: 300
-      when: not seamless_etcd_other_data.stat.exists
+      when: seamless_etcd_other_data.matched == 0
