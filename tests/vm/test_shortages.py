@@ -10,6 +10,8 @@ import pytest
 
 import seamless
 from seamless.client import Refused, RolledBack
+from seamless.lab import layout
+from seamless.linux.programs import run
 from tests.vm.real_vm import PATIENT
 
 
@@ -32,19 +34,25 @@ def test_on_cgroup_v2_a_cap_that_cannot_be_reached_kills_nothing(vm):
 
 
 @pytest.mark.long
+@pytest.mark.alone
 def test_swap_that_runs_out_in_the_middle_of_a_park_undoes_it(vm):
-    """The machine's swap is others' too, so this VM's cgroup loses the use of it instead."""
+    """Cgroup v1 cannot deny swap to one VM, so there the lab's file is switched off, and must be the only swap."""
     login = vm.login(*PATIENT)
     login.run("head -c 250M /dev/zero > /dev/shm/ballast")
     vm.opened.callback(login.run, "rm /dev/shm/ballast")
-    (switch,) = [path for name in ("memory.swappiness", "memory.swap.max") for path in vm.cgroup().glob(name)]
-    vm.opened.callback(switch.write_text, switch.read_text())
     checked = threading.Event()
 
     def on_step(progress):
-        if progress.step == "sink":
-            switch.write_text("0")
-            checked.set()
+        if progress.step != "sink":
+            return
+        if (limit := vm.cgroup() / "memory.swap.max").exists():
+            vm.opened.callback(limit.write_text, limit.read_text())
+            limit.write_text("0")
+        else:
+            run("swapoff", layout.SWAP_FILE)
+            vm.opened.callback(run, "swapon", layout.SWAP_FILE)
+            assert not run("swapon", "--show"), "the machine has other swap"
+        checked.set()
 
     with pytest.raises(RolledBack, match="would not go into swap; add swap"):
         vm.api.park(vm.name, progress=on_step)
