@@ -19,7 +19,10 @@ _GUEST_PACKAGES = (
     *("openssh-server", "nginx", "criu", "python3", "iproute2", "procps", "cron"),
 )
 # Emulation makes these slow, and a lab guest has no use for them.
-_MASKED_UNITS = ("serial-getty@ttyS0", "getty-static", "getty@tty1", "systemd-networkd-wait-online", "e2scrub_reap")
+_MASKED_UNITS = (
+    *("serial-getty@ttyS0", "getty-static", "getty@tty1", "systemd-networkd-wait-online", "e2scrub_reap"),
+    "NetworkManager",  # It would race networkd for the NIC, and could take its IPv6 address away.
+)
 
 
 def cached(name: str, recipe: object, build: Callable[[Path], None], report: Report, doing: str) -> Path:

@@ -13,11 +13,11 @@ LEASE_SECONDS = 150
 NETWORK = "/etc/systemd/network/vm1.network"
 # Each goes on from the one before.
 CLIENTS = {
-    "networkd": "systemctl stop NetworkManager; networkctl reconfigure eth0",
+    "networkd": "networkctl reconfigure eth0",
     "networkd-keeping": f"echo KeepConfiguration=yes >> {NETWORK}; networkctl reload",
     "dhclient": f"sed -i /^DHCP=/d {NETWORK}; networkctl reload; sleep 2; ip -4 address flush eth0; dhclient eth0",
     "NetworkManager": "pkill dhclient; systemctl mask --now systemd-networkd.socket systemd-networkd; "
-    "ip -4 address flush eth0; systemctl start NetworkManager; "
+    "ip -4 address flush eth0; systemctl unmask NetworkManager; systemctl start NetworkManager; "
     "nmcli connection add type ethernet ifname eth0 con-name lab ipv6.method manual "
     "ipv6.addresses {ipv6}/64; nmcli connection up lab",
 }
