@@ -78,20 +78,24 @@ def _hidden_seconds(address: Address, root: Path) -> float:
 
 
 def ask_to_renew(lease: Lease, root: Path = Path("/")) -> None:
-    dhcpcd = _dhcpcd_pid(lease.interface, root)
-    if (root / f"run/systemd/netif/leases/{lease.index}").exists():
-        run("networkctl", "renew", str(lease.index), env=environment_for_children())
-    elif dhcpcd is not None:
-        os.kill(dhcpcd, signal.SIGUSR1)  # as `dhcpcd --renew` does, which might also start a second dhcpcd
-    elif _is_managed_by_network_manager(lease.index, root):
-        # It has no such command, but asks again when an IPv4 setting changes. This change means nothing, and is undone.
-        for sign in "+-":
-            change = (f"{sign}ipv4.dhcp-reject-servers", _NO_SERVER)
-            run("nmcli", "device", "modify", lease.interface, *change, env=environment_for_children())
-    else:
+    """A client's files outlast its hold on the NIC, so each that may have the lease is asked, even if another fails."""
+    with contextlib.ExitStack() as asking:
+        if (root / f"run/systemd/netif/leases/{lease.index}").exists():
+            asking.callback(run, "networkctl", "renew", str(lease.index), env=environment_for_children())
+        if (dhcpcd := _dhcpcd_pid(lease.interface, root)) is not None:
+            asking.callback(os.kill, dhcpcd, signal.SIGUSR1)  # `dhcpcd --renew` might also start a second dhcpcd.
+        if _is_managed_by_network_manager(lease.index, root):
+            asking.callback(_ask_network_manager, lease.interface)
         # dhclient has no such command. Its timers go by the wall clock, and it looks at them after each packet.
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
             sender.sendto(b"\0", (lease.address, CLIENT_PORT))
+
+
+def _ask_network_manager(interface: str) -> None:
+    """It has no such command, but asks again when an IPv4 setting changes. This change means nothing, and is undone."""
+    for sign in "+-":
+        change = (f"{sign}ipv4.dhcp-reject-servers", _NO_SERVER)
+        run("nmcli", "device", "modify", interface, *change, env=environment_for_children())
 
 
 def _dhcpcd_pid(interface: str, root: Path) -> int | None:

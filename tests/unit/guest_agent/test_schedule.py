@@ -138,27 +138,27 @@ def test_a_timer_with_more_to_do_is_not_stopped(guest: Guest) -> None:
 
 def test_a_lease_stays_due_until_it_is_renewed(guest: Guest) -> None:
     guest.write("run/systemd/netif/leases/2")
-    guest.addresses = [Address(2, "eth0", "198.18.0.5", 900, 4500)]
-    assert guest.due() == {"eth0 198.18.0.5": 1700}
+    guest.addresses = [Address(2, "eth0", "127.0.0.5", 900, 4500)]
+    assert guest.due() == {"eth0 127.0.0.5": 1700}
     assert guest.scheduler.do_chores() == math.inf
     guest.park_for(1690)
     assert (guest.scheduler.do_chores(), guest.commands) == (10, [])
     guest.run_for(10)
     assert (guest.scheduler.do_chores(), guest.commands) == (450, ["networkctl renew 2"])
-    guest.addresses = [Address(2, "eth0", "198.18.0.5", 1010, 4501)]  # rewritten, not renewed
-    assert guest.due() == {"eth0 198.18.0.5": 0}
+    guest.addresses = [Address(2, "eth0", "127.0.0.5", 1010, 4501)]  # rewritten, not renewed
+    assert guest.due() == {"eth0 127.0.0.5": 0}
     guest.run_for(20)  # The client goes by a later time, so the VM may park until the next try.
-    assert guest.due() == {"eth0 198.18.0.5": 430}
-    guest.addresses = [Address(2, "eth0", "198.18.0.5", 1030, 4630)]
-    assert (guest.due(), guest.scheduler.do_chores()) == ({"eth0 198.18.0.5": 1800}, math.inf)
+    assert guest.due() == {"eth0 127.0.0.5": 430}
+    guest.addresses = [Address(2, "eth0", "127.0.0.5", 1030, 4630)]
+    assert (guest.due(), guest.scheduler.do_chores()) == ({"eth0 127.0.0.5": 1800}, math.inf)
 
 
 @pytest.mark.parametrize("lifetime", ["3600", "1h"])
 def test_a_lease_that_networkd_keeps_as_a_permanent_address_is_due_too(guest: Guest, lifetime: str) -> None:
-    guest.addresses = [Address(2, "eth0", address, 900, math.inf) for address in ("198.18.0.5", "198.18.0.6")]
+    guest.addresses = [Address(2, "eth0", address, 900, math.inf) for address in ("127.0.0.5", "127.0.0.6")]
     assert guest.due() == {}
-    guest.write("run/systemd/netif/leases/2", f"# private\nADDRESS=198.18.0.5\nLIFETIME={lifetime}\n")
-    assert guest.due() == {"eth0 198.18.0.5": 1700}
+    guest.write("run/systemd/netif/leases/2", f"# private\nADDRESS=127.0.0.5\nLIFETIME={lifetime}\n")
+    assert guest.due() == {"eth0 127.0.0.5": 1700}
 
 
 def test_a_unit_that_its_timer_has_just_triggered_is_still_due(guest: Guest) -> None:
@@ -192,10 +192,29 @@ def test_each_client_is_asked_in_its_own_way(guest: Guest, monkeypatch: pytest.M
         assert dhclient.recv(10) == b"\0"
         guest.write("run/NetworkManager/devices/2", "[device]\nmanaged=true\n")
         dhcp.ask_to_renew(lease, guest.root)
+        (guest.root / "run/NetworkManager/devices/2").unlink()
         guest.write("proc/77/comm", "dhcpcd\n")
         dhcp.ask_to_renew(lease, guest.root)
     changes = [f"nmcli device modify eth0 {sign}ipv4.dhcp-reject-servers 192.0.2.0" for sign in "+-"]
     assert (guest.commands, signals) == (changes, [(77, signal.SIGUSR1)])
+
+
+def test_a_client_that_has_given_the_nic_up_does_not_keep_the_others_from_being_asked(guest, monkeypatch):
+    def program(*words, **_options):
+        guest.commands.append(words[0])
+        if words[0] == "nmcli":
+            raise OSError("it is not running")
+
+    monkeypatch.setattr(dhcp, "run", program)
+    guest.write("run/systemd/netif/leases/2")
+    guest.write("run/NetworkManager/devices/2", "[device]\nmanaged=true\n")
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as dhclient:
+        dhclient.bind(("127.0.0.1", 0))
+        dhclient.settimeout(5)
+        monkeypatch.setattr(dhcp, "CLIENT_PORT", dhclient.getsockname()[1])
+        with pytest.raises(OSError, match="not running"):
+            dhcp.ask_to_renew(dhcp.Lease(2, "eth0", "127.0.0.1", 0, 100), guest.root)
+        assert (dhclient.recv(10), sorted(guest.commands)) == (b"\0", ["networkctl", "nmcli"])
 
 
 def test_address_lifetimes() -> None:
