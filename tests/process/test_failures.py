@@ -12,6 +12,7 @@ import pytest
 from seamless.client import RolledBack, SeamlessError, UnknownVm
 from seamless.lab import layout
 from seamless.linux.programs import run
+from seamless.linux.waiting import wait_until
 from seamless.protocol.api import STRATEGIES
 from seamless.protocol.guest import ABANDONED_SECONDS
 from tests.driving import ask, eventually, on_client, read_until, supervisor_stopped
@@ -25,11 +26,15 @@ OFTEN = ("-oServerAliveInterval=1", "-oServerAliveCountMax=15")
 
 
 def cycle_through_fault(host, vm, point, action):
+    def passes_it():
+        """Traffic may turn a park round before it gets there."""
+        for request in (vm.api.park, vm.api.wake):
+            with contextlib.suppress(SeamlessError):
+                request(vm.name)
+        return wait_until(lambda: host.fired(point), 3)  # An undo comes after the wake.
+
     host.arm(point, action)
-    for request in (vm.api.park, vm.api.wake):
-        with contextlib.suppress(SeamlessError):
-            request(vm.name)
-    eventually(lambda: host.fired(point), explain=lambda: point)
+    eventually(lambda: host.fired(point) or passes_it(), 60, lambda: point)
     if action == "kill":
         host.process.wait(10)
         host.start()
