@@ -3,6 +3,7 @@
 Addresses and answers are kept by link, which is a NIC's MAC address and then any VLAN tags.
 """
 
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf
@@ -15,9 +16,9 @@ from seamless.protocol.inventory import Interface
 
 K = TypeVar("K")
 V = TypeVar("V")
-_MOST_ENTRIES, _MOST_REQUESTS, _MOST_LEASES = 4096, 8, 16
+_MOST_ENTRIES, _MOST_GROUPS, _MOST_REQUESTS, _MOST_LEASES = 4096, 256, 8, 16
 _ANSWER_SECONDS = 0.5  # What comes later may only be the guest's own rhythm.
-_MOST_STORED = 256
+_MOST_STORED = 256  # of the answers that may be forgotten, as the guest is then asked again
 Place = tuple[bytes, str]  # a link, and an address or a block of them
 
 
@@ -57,11 +58,12 @@ class Lesson:
 
 @dataclass(frozen=True)
 class Lessons:
-    """What spares a VM on disk a wake. The journal stores this."""
+    """What the next daemon needs to go on answering for the VM. The journal stores this."""
 
     addresses: tuple[Lesson, ...] = ()
     asked: tuple[Lesson, ...] = ()
     pings: tuple[Lesson, ...] = ()
+    groups: tuple[Lesson, ...] = ()
 
 
 @dataclass
@@ -84,17 +86,28 @@ class Lore:
         return had
 
     def lessons(self) -> Lessons:
-        tables = (
-            [Lesson(link.hex(), address, routes) for (link, address), routes in self.addresses.items()],
-            [Lesson(link.hex(), block) for (link, block), until in self.asked.items() if until == inf],
-            [Lesson(*pair, answers) for pair, (answers, until) in self.pings.items() if until == inf],
+        asked = [Lesson(link.hex(), block) for (link, block), until in self.asked.items() if until == inf]
+        pings = [Lesson(*pair, answers) for pair, (answers, until) in self.pings.items() if until == inf]
+        return Lessons(
+            tuple(Lesson(link.hex(), address, routes) for (link, address), routes in sorted(self.addresses.items())),
+            tuple(asked[-_MOST_STORED:]),
+            tuple(pings[-_MOST_STORED:]),
+            tuple(Lesson(link.hex(), group) for link, groups in self.groups.items() for group in sorted(groups)),
         )
-        return Lessons(*(tuple(each[-_MOST_STORED:]) for each in tables))
 
     def learn(self, lessons: Lessons) -> None:
         self.addresses |= {(bytes.fromhex(each.first), each.second): each.value for each in lessons.addresses}
         self.asked |= {(bytes.fromhex(each.first), each.second): inf for each in lessons.asked}
         self.pings |= {(each.first, each.second): (each.value, inf) for each in lessons.pings}
+        for each in lessons.groups:
+            self.groups.setdefault(bytes.fromhex(each.first), {})[each.second] = None
+
+    def may_have(self, link: bytes, address: str) -> bool:
+        """Of an address that is not among its known ones. A full table may have lost it, and so proves nothing."""
+        groups = self.groups.get(link, {})
+        if ":" in address and 0 < len(groups) < _MOST_GROUPS and replies.solicited_group(address) not in groups:
+            return False
+        return len(self.addresses) >= _MOST_ENTRIES or time.monotonic() >= self.asked.get((link, block_of(address)), 0)
 
     def adopt(self, interfaces: Iterable[Interface]) -> None:
         for interface in interfaces:
@@ -123,7 +136,7 @@ class Lore:
             if packet.destination_port == dhcp6.SERVER_PORT:
                 self._hear_dhcp6_client(packet)
         for group in replies.reported_groups(packet):
-            put(self.groups.get(link) or put(self.groups, link, {}, _MOST_REQUESTS), group, None, _MOST_ENTRIES // 16)
+            put(self.groups.get(link) or put(self.groups, link, {}, _MOST_REQUESTS), group, None, _MOST_GROUPS)
 
     def _hear_dhcp6_client(self, packet: Packet) -> None:
         if question := dhcp6.question(packet):

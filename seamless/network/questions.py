@@ -18,6 +18,7 @@ from seamless.network.lore import Lore, Place, block_of, put
 _ASKER = bytes.fromhex("025ea31e55")  # and a last byte, which numbers the markers
 _UNNUMBERED = _ASKER + b"\0"
 _MARKER_SECONDS, _NEIGHBOUR_SECONDS = 2.0, 0.5
+_REPORT_SECONDS = 0.25  # A timer sends the report of its groups, after any marker. A guest without IPv6 sends none.
 _SLOW_SECONDS = 6.0  # for a marker that must come back, as it asks for a confirmed address
 _UNPROVED_SECONDS = 60  # for which silence counts on a NIC that has none
 # A kernel refuses only so many datagrams a second, and is silent about the rest of a scan.
@@ -42,6 +43,7 @@ class Questions:
         self._marked: dict[Hashable, Held] = {}
         self._sweep: Held | None = None  # One at a time, as a tap's queue has only 1000 frames.
         self._awaited: dict[Diversion, set[Place]] = {}  # the markers that are out
+        self._queried_at: dict[bytes, float] = {}  # by NIC, for its groups
         self._serial = 0
         self._marked_at: float | None = None
         self._sought: dict[str, float] = {}  # the neighbours that the guest has asked for, and when
@@ -53,7 +55,9 @@ class Questions:
         """While the VM still runs, so that it need not be let run later: confirm what it may have, and ask again."""
         places = dict.fromkeys((*hints, *self._lore.sources))
         for nic in nics:
+            self._lore.groups.pop(nic.mac, None)  # Even in a round it may have joined another.
             nic.to_vm(replies.group_query(nic.mac, _UNNUMBERED))
+            self._queried_at[nic.mac] = time.monotonic()
             for link, address in [each for each in places if each[0].startswith(nic.mac)][:_MOST_HINTS]:
                 nic.to_vm(replies.neighbour_request(link, _UNNUMBERED, address))
             for place, request in reversed(list(self._lore.requests.items())):
@@ -122,6 +126,8 @@ class Questions:
     def settle(self) -> list[Packet] | None:
         """None while the guest may yet answer. Then the packets that it may have taken without a word."""
         now = time.monotonic()
+        if any(now - at < _REPORT_SECONDS for mac, at in self._queried_at.items() if mac not in self._lore.groups):
+            return None
         if self._marked_at is None:
             self._marked, self._open = self._open, {}
             self._serial, self._marked_at = self._serial % 255 + 1, now

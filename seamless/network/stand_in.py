@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from seamless.network import replies
 from seamless.network.frames import Kind, Packet
 from seamless.network.hold import Held
-from seamless.network.lore import Lore, block_of
+from seamless.network.lore import Lore
 
 _MOST_GROUPS = 64
 
@@ -20,7 +20,7 @@ def answers(held: Held, lore: Lore, is_blind: bool) -> list[bytes] | None:
             return []
         if (is_router := lore.addresses.get((link, packet.destination))) is not None:
             return [replies.neighbour_reply(packet, nic.mac, is_router)]
-        return None if is_blind and _may_have(lore, link, packet.destination) else []
+        return None if is_blind and lore.may_have(link, packet.destination) else []
     if packet.kind is Kind.PING:
         return [replies.ping_reply(packet)]
     if packet.kind is Kind.ICMP:
@@ -34,12 +34,6 @@ def remembered_answers(packet: Packet, lore: Lore) -> list[bytes] | None:
     if packet.kind is Kind.PING and time.monotonic() < until:
         return [replies.ping_reply(packet)] if is_answered else []
     return None
-
-
-def _may_have(lore: Lore, link: bytes, address: str) -> bool:
-    if ":" in address and link in lore.groups and replies.solicited_group(address) not in lore.groups[link]:
-        return False
-    return time.monotonic() >= lore.asked.get((link, block_of(address)), 0)
 
 
 def _reports(lore: Lore, mac: bytes) -> Iterator[bytes]:

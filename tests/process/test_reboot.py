@@ -5,8 +5,8 @@ import sqlite3
 
 import pytest
 
-from seamless.lab import layout
-from seamless.linux.programs import run
+from seamless.lab import layout, network
+from seamless.linux.programs import ProgramFailed, run
 from tests.driving import ask, eventually, on_client
 
 pytestmark = pytest.mark.network
@@ -24,6 +24,12 @@ def reboot(host, vm):
     on_client("ip", "neighbour", "flush", "all")
 
 
+def look_for_absent(address):
+    """As the machines of any network do all the time."""
+    with pytest.raises(ProgramFailed):
+        run(*network.inside(layout.CLIENT_NETNS), "ping", "-c1", "-W1", address)
+
+
 @pytest.mark.parametrize("has_agent", [True, False])
 def test_a_parked_vm_comes_back_parked_and_a_quiet_connection_goes_on(host, vm, has_agent):
     vm.start_gateway("store.py", "epoll")
@@ -35,10 +41,13 @@ def test_a_parked_vm_comes_back_parked_and_a_quiet_connection_goes_on(host, vm, 
     ping = ("ping", "-c2", "-i0.3", "-W3", vm.station.ipv4)
     on_client("ip", "neighbour", "flush", "all")
     on_client(*ping)  # A guest without the agent is asked, and its answers are kept.
+    look_for_absent("198.18.0.222")
     assert [(each.name, each.state) for each in host.api.prepare_reboot()] == [(vm.name, "parked")]
     assert (vm.status().strategy, vm.status().sink_bytes) == ("disk", 0)
     reboot(host, vm)
     assert " 0% packet loss" in on_client(*ping)
+    look_for_absent("198.18.0.223")
+    look_for_absent("2001:2::223")
     vm.stays_parked()
     assert ask(link, "ping") == "pong"
     assert "port 7000" in vm.woke()

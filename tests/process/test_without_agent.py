@@ -165,7 +165,7 @@ def test_a_request_that_comes_just_before_the_gate_turns_the_park_round(bare, ho
 
 
 @pytest.mark.parametrize("has_agent", [False, True])
-def test_a_switch_that_snoops_keeps_hearing_of_its_groups(make_vm, has_agent):
+def test_a_switch_that_snoops_keeps_hearing_of_its_groups(host, make_vm, has_agent):
     ip = ("ip", "-n", layout.HOST_NETNS, "link")
     quick = "mcast_query_interval 50 mcast_startup_query_interval 50 mcast_query_response_interval 20"
     options = f"{quick} mcast_membership_interval 200 mcast_querier 1"
@@ -179,6 +179,10 @@ def test_a_switch_that_snoops_keeps_hearing_of_its_groups(make_vm, has_agent):
         member = f"port {vm.port} grp {solicited_group(vm.station.ipv6)}"
         eventually(lambda: member in run(*listing))
         assert vm.park().sink_bytes == 0
+        time.sleep(4)
+        assert member in run(*listing)
+        host.stop()
+        host.start()
         time.sleep(4)
         assert member in run(*listing)
         vm.stays_parked()

@@ -60,7 +60,7 @@ class ParkRecord:
     rest_since: float | None = None  # when the first of the parks began that only rounds have come between
     guest: str = "agent"  # the kind
     leases: tuple[Lease, ...] = ()  # that the gate renews
-    lessons: Lessons = field(default_factory=Lessons)  # of a VM on disk
+    lessons: Lessons = field(default_factory=Lessons)
     others_swapped_bytes: int = 0  # the part of `swapped_bytes` that no park put there
     autostarts: bool = False  # libvirt's setting, which is withheld for a reboot
 

@@ -1,5 +1,6 @@
 """The gate of a guest that nothing is known of, and its renewal of that guest's lease."""
 
+import itertools
 import struct
 from ipaddress import ip_network
 
@@ -11,7 +12,9 @@ from seamless.network import dhcp, exchanges, offers, questions, renewals, repli
 from seamless.network.exchanges import KeepaliveLimits
 from seamless.network.frames import ACK, PSH, SYN, Kind, ip_packet, parse
 from seamless.network.gate import Gate
+from seamless.network.lore import Lessons
 from seamless.network.plan import Plan, Rules
+from seamless.protocol import codec
 from seamless.protocol.inventory import Firewall
 from tests.unit.samples import PEER, PEER6, PEER_MAC, VM, VM6, VM_MAC, ping, tcp, udp
 
@@ -39,6 +42,17 @@ class Bench:
         for packet in map(parse, frames):
             if packet.kind is Kind.NEIGHBOUR and packet.destination == VM:
                 self.gate.from_vm(self, replies.neighbour_reply(packet, VM_MAC, False))
+
+    def guest_reports(self, group):
+        record = struct.pack("!BBH", 2, 0, 0) + dhcp.packed(group)
+        report = ip_packet(58, "fe80::1", "ff02::16", struct.pack("!B5xH", 143, 1) + record, 1, alerts_routers=True)
+        self.gate.from_vm(self, b"\x33\x33\0\0\0\x16" + VM_MAC + report)
+
+    def restarted(self):
+        """The next daemon's, with what the journal keeps."""
+        bench = Bench()
+        bench.gate.lore.learn(codec.unpack(Lessons, codec.pack(self.gate.lessons())))
+        return bench
 
     def run(self):
         self.gate.run_briefly()
@@ -169,10 +183,10 @@ def test_strangers_can_neither_ask_nor_wake_on_lan():
     assert (bench.upkeep, bench.activity) == ([], [])
 
 
-def test_a_querier_hears_of_the_guests_groups_and_other_addresses_are_not_asked_about(bench):
-    record = struct.pack("!BBH", 2, 0, 0) + dhcp.packed(group := replies.solicited_group(VM6))
-    report = ip_packet(58, "fe80::1", "ff02::16", struct.pack("!B5xH", 143, 1) + record, 1, alerts_routers=True)
-    bench.gate.from_vm(bench, b"\x33\x33\0\0\0\x16" + VM_MAC + report)
+@pytest.mark.parametrize("daemon", [lambda bench: bench, Bench.restarted], ids=["same", "next"])
+def test_a_querier_hears_of_the_guests_groups_and_other_addresses_are_not_asked_about(bench, daemon):
+    bench.guest_reports(group := replies.solicited_group(VM6))
+    bench = daemon(bench)
     bench.network.clear()
     bench.arrive(replies.group_query(b"\x33\x33\0\0\0\1", PEER_MAC))
     assert [parse(each).destination for each in bench.network] == [group]
@@ -180,6 +194,38 @@ def test_a_querier_hears_of_the_guests_groups_and_other_addresses_are_not_asked_
     assert bench.upkeep == []
     bench.arrive(replies.neighbour_request(VM_MAC, PEER_MAC, VM6))
     assert len(bench.upkeep) == 1
+
+
+@pytest.mark.parametrize("has_ipv6", [True, False])
+def test_the_pause_waits_a_moment_for_the_report_of_its_groups(bench, monkeypatch, has_ipv6):
+    monkeypatch.setattr(questions, "_REPORT_SECONDS", 60)
+    bench.guest_reports(replies.solicited_group(PEER6))  # in an earlier park
+    bench.gate.survey([bench], ())
+    assert not bench.gate.sleep()
+    if has_ipv6:
+        bench.guest_reports(replies.solicited_group(VM6))
+    else:
+        monkeypatch.setattr(questions, "_REPORT_SECONDS", 0)
+    assert bench.gate.sleep()
+
+
+def test_a_guest_with_more_groups_than_are_kept_is_asked(bench):
+    for address in (VM6, *(f"2001:db8:1::a:{number:x}" for number in range(300))):
+        bench.guest_reports(replies.solicited_group(address))
+    bench.arrive(replies.neighbour_request(VM_MAC, PEER_MAC, VM6))
+    assert len(bench.upkeep) == 1
+
+
+@pytest.mark.parametrize(("count", "answered", "asked"), [(300, 1, 0), (5000, 0, 1)])
+def test_a_guest_with_many_addresses_stays_reachable_at_its_first(bench, count, answered, asked):
+    bench.arrive(ASKED)
+    assert bench.run()
+    for address in itertools.islice(ip_network("10.0.0.0/8").hosts(), count):
+        request = parse(replies.neighbour_request(VM_MAC, PEER_MAC, str(address), PEER))
+        bench.gate.from_vm(bench, replies.neighbour_reply(request, VM_MAC, False))
+    bench = bench.restarted()
+    bench.arrive(ASKED)
+    assert (len(bench.network), len(bench.upkeep)) == (answered, asked)
 
 
 def test_a_lease_is_renewed_as_the_guest_asked_for_it_and_a_failure_is_told(bench, monkeypatch):

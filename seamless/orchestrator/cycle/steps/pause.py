@@ -45,6 +45,8 @@ class Pause(Step):
             self.machine.mark(parked=True)
         self.machine.pause()
         self.guest.note_paused(True)
+        if (lessons := self.traffic.gate.lessons()) != self.log.record.lessons:
+            self.log.note(lessons=lessons)
         self.proceed()
 
     def undo(self) -> None:
