@@ -71,7 +71,7 @@ class Lore:
     addresses: dict[Place, bool] = field(default_factory=dict)  # with whether it is a router's
     asked: dict[Place, float] = field(default_factory=dict)  # blocks with no other address of its own, until then
     requests: dict[Place, Packet] = field(default_factory=dict)  # the last for each of the latest blocks
-    groups: dict[bytes, dict[str, None]] = field(default_factory=dict)  # of IPv6 multicast
+    groups: dict[bytes, dict[str, bool]] = field(default_factory=dict)  # of IPv6, with whether from a whole report
     pings: dict[tuple[str, str], tuple[bool, float]] = field(default_factory=dict)  # if answered, and until when
     sources: dict[Place, None] = field(default_factory=dict)  # of its latest packets, which it may only have passed on
     talks: dict[Flow, Talk] = field(default_factory=dict)
@@ -88,11 +88,12 @@ class Lore:
     def lessons(self) -> Lessons:
         asked = [Lesson(link.hex(), block) for (link, block), until in self.asked.items() if until == inf]
         pings = [Lesson(*pair, answers) for pair, (answers, until) in self.pings.items() if until == inf]
+        groups = sorted((link.hex(), *each) for link, table in self.groups.items() for each in table.items())
         return Lessons(
             tuple(Lesson(link.hex(), address, routes) for (link, address), routes in sorted(self.addresses.items())),
             tuple(asked[-_MOST_STORED:]),
             tuple(pings[-_MOST_STORED:]),
-            tuple(Lesson(link.hex(), group) for link, groups in self.groups.items() for group in sorted(groups)),
+            tuple(Lesson(*each) for each in groups),
         )
 
     def learn(self, lessons: Lessons) -> None:
@@ -100,12 +101,15 @@ class Lore:
         self.asked |= {(bytes.fromhex(each.first), each.second): inf for each in lessons.asked}
         self.pings |= {(each.first, each.second): (each.value, inf) for each in lessons.pings}
         for each in lessons.groups:
-            self.groups.setdefault(bytes.fromhex(each.first), {})[each.second] = None
+            self.groups.setdefault(bytes.fromhex(each.first), {})[each.second] = each.value
+
+    def knows_groups(self, link: bytes) -> bool:
+        groups = self.groups.get(link, {})
+        return any(groups.values()) and len(groups) < _MOST_GROUPS
 
     def may_have(self, link: bytes, address: str) -> bool:
         """Of an address that is not among its known ones. A full table may have lost it, and so proves nothing."""
-        groups = self.groups.get(link, {})
-        if ":" in address and 0 < len(groups) < _MOST_GROUPS and replies.solicited_group(address) not in groups:
+        if ":" in address and self.knows_groups(link) and replies.solicited_group(address) not in self.groups[link]:
             return False
         return len(self.addresses) >= _MOST_ENTRIES or time.monotonic() >= self.asked.get((link, block_of(address)), 0)
 
@@ -135,8 +139,8 @@ class Lore:
             put(self.sources, (link, packet.source), None, _MOST_REQUESTS)
             if packet.destination_port == dhcp6.SERVER_PORT:
                 self._hear_dhcp6_client(packet)
-        for group in replies.reported_groups(packet):
-            put(self.groups.get(link) or put(self.groups, link, {}, _MOST_REQUESTS), group, None, _MOST_GROUPS)
+        for group, is_whole in replies.reported_groups(packet):
+            put(self.groups.get(link) or put(self.groups, link, {}, _MOST_REQUESTS), group, is_whole, _MOST_GROUPS)
 
     def _hear_dhcp6_client(self, packet: Packet) -> None:
         if question := dhcp6.question(packet):

@@ -126,7 +126,7 @@ class Questions:
     def settle(self) -> list[Packet] | None:
         """None while the guest may yet answer. Then the packets that it may have taken without a word."""
         now = time.monotonic()
-        if any(now - at < _REPORT_SECONDS for mac, at in self._queried_at.items() if mac not in self._lore.groups):
+        if any(now - at < _REPORT_SECONDS and not self._lore.knows_groups(mac) for mac, at in self._queried_at.items()):
             return None
         if self._marked_at is None:
             self._marked, self._open = self._open, {}

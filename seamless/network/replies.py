@@ -114,14 +114,21 @@ def group_report(mac: bytes, source: str, group: str) -> bytes:
     return _multicast_mac(group) + mac + _icmp(source, group, message, 1, alerts_routers=True)
 
 
-def reported_groups(packet: Packet) -> Iterator[str]:
-    """Of an MLDv2 report that answers a query. One that only tells of a change has none."""
-    if packet.kind is Kind.ICMP and _is_ipv6(packet) and packet.message[0] == _GROUPS_REPORT:
+def reported_groups(packet: Packet) -> Iterator[tuple[str, bool]]:
+    """Each with whether the report names all of its sender's, as one in MLDv2 does that answers a query.
+
+    A guest that has heard an MLDv1 querier answers every query in that version, with a report for each group.
+    """
+    if packet.kind is not Kind.ICMP or not _is_ipv6(packet):
+        return
+    if packet.message[0] == _GROUP_REPORT and len(packet.message) >= 24:
+        yield str(ipaddress.IPv6Address(packet.message[8:24])), False
+    elif packet.message[0] == _GROUPS_REPORT:
         records = packet.message[8:]
         while len(records) >= 20:
             kind, extra_words, sources = struct.unpack_from("!BBH", records)
             if kind in (1, 2):
-                yield str(ipaddress.IPv6Address(records[4:20]))
+                yield str(ipaddress.IPv6Address(records[4:20])), True
             records = records[20 + 16 * sources + 4 * extra_words :]
 
 

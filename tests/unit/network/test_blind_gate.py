@@ -209,6 +209,13 @@ def test_the_pause_waits_a_moment_for_the_report_of_its_groups(bench, monkeypatc
     assert bench.gate.sleep()
 
 
+def test_a_report_in_mldv1_is_repeated_to_a_querier_but_rules_out_no_address(bench):
+    bench.gate.from_vm(bench, replies.group_report(VM_MAC, "fe80::1", group := replies.solicited_group(VM6)))
+    bench = bench.restarted()
+    bench.arrive(replies.group_query(b"\x33\x33\0\0\0\1", PEER_MAC), replies.neighbour_request(VM_MAC, PEER_MAC, PEER6))
+    assert ([parse(each).destination for each in bench.network], len(bench.upkeep)) == ([group], 1)
+
+
 def test_a_guest_with_more_groups_than_are_kept_is_asked(bench):
     for address in (VM6, *(f"2001:db8:1::a:{number:x}" for number in range(300))):
         bench.guest_reports(replies.solicited_group(address))
