@@ -157,7 +157,7 @@ def start_in_vm(vm, name):
 
 def park_with_and_without_a_connection(vm, server):
     """Returns what woke it with none, the gateway with one, what woke it then, and the sink's size."""
-    vm.policy(copy_max="512M", hold_deadline="25s")
+    vm.policy(copy_max="512M", hold_deadline="25s", keepalive_ports=f"{Ssh.port},{Dropbear.port}")
     vm.park()
     assert vm.gateway(server.process).mode == "guard"
     vm.stays_parked(1)

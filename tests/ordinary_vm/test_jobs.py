@@ -33,6 +33,7 @@ def rounds(vm, count, seconds):
 
 
 def test_a_users_timer_and_an_at_job_wake_it(vm):
+    vm.run("systemctl stop anacron.timer anacron")  # Its timer fires at random soon after a boot.
     vm.run("useradd -m ann; loginctl enable-linger ann; until [ -S /run/user/1000/systemd/private ]; do sleep 1; done")
     due = int(time.time()) + 50
     timer = f"systemd-run -q --user -u hers --on-calendar=@{due} --timer-property=AccuracySec=1s touch /tmp/by-timer"

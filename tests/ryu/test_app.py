@@ -47,7 +47,7 @@ def test_ryu_diverts_and_releases_unseen_by_its_other_app(switch, ryu, diversion
     diversion.check(tap_will_vanish=False)
     diversion.divert()
     assert_diverted(switch, diversion)
-    diversion.outlive_tap()
+    diversion.outlive_tap(lambda: None)
     assert switch.marks() == (False, True)
     diversion.follow(NIC)
     assert_diverted(switch, diversion)
