@@ -9,6 +9,7 @@ import time
 from seamless.lab import layout, network
 from seamless.lab.clients import Login, client_socket, http_get
 from seamless.linux.programs import run
+from seamless.linux.waiting import wait_until
 from seamless.protocol.errors import SeamlessError
 
 
@@ -67,6 +68,10 @@ def ask(link, line):
     return read_until(link).decode().strip()
 
 
+def says(vm, words):
+    eventually(lambda: words in vm.api.why(vm.name).reason, 30, lambda: vm.api.why(vm.name))
+
+
 def probe_often(link):
     """Have the client's kernel send keep-alive probes, and give the connection up if two go unanswered."""
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -112,9 +117,9 @@ class DrivenVm:
 
     def stays_parked(self, seconds=0):
         time.sleep(seconds)
+        is_paused = wait_until(self.is_paused, 10, 0.05)  # It may be in a brief run, as for a neighbour's ARP.
         status = self.status()
-        assert (status.state, status.wakes) == ("parked", self._wakes), status.last_wake
-        assert self.is_paused()
+        assert (status.state, status.wakes, is_paused) == ("parked", self._wakes, True), status.last_wake
 
     def woke(self):
         """The cause of the one wake since the last park."""

@@ -273,11 +273,11 @@ def test_input_on_another_descriptor_turns_the_park_round(host, vm):
     vm.start_sshd()
     login = vm.login()
     login.type("until [ -e /tmp/go ]; do sleep 0.1; done; echo late''output\n")
-    host.arm("park.guard.after", 1.5)
+    host.arm("park.guard.after", 4)
     with ThreadPoolExecutor() as pool:
         parking = pool.submit(vm.park)
         eventually(lambda: host.fired("park.guard.after"))
-        vm.run("touch /tmp/go")
+        (vm.root / "tmp/go").touch()
         with pytest.raises(RolledBack, match="called off: input for sshd-session"):
             parking.result()
     login.expect(b"lateoutput")

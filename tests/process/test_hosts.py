@@ -73,6 +73,7 @@ def test_bridged_and_nat_guests_on_two_vlans_stay_connected_and_apart(host, two_
     host.start()
     connected_and_apart()
     for vm in (bridged, behind_nat):
+        vm.policy(keepalive_ports="7000")  # Or the first ping would wake it after a few seconds.
         vm.park()
     connected_and_apart()
     on_host("nft -f -", FIREWALL)

@@ -97,7 +97,7 @@ def test_observe_only_reports_and_does_not_park(vm):
 
 def test_a_park_ends_at_its_longest_time(vm):
     vm.policy(max_park="2s")
-    vm.park()
+    vm.api.park(vm.name)  # A slow park may be over as soon as it is complete.
     assert "max_park" in vm.woke()
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from seamless.lab import layout
 from seamless.lab.clients import client_socket
-from tests.driving import ask, eventually, read_until
+from tests.driving import ask, eventually, read_until, says
 
 
 def parks_again(vm):
@@ -15,22 +15,17 @@ def parks_again(vm):
     assert "apart from a connection that asked for nothing" in vm.events("parked")[1]
 
 
-def says(vm, words):
-    eventually(lambda: words in vm.api.why(vm.name).reason, 30, lambda: vm.api.why(vm.name))
-
-
 @pytest.mark.network
 def test_health_checks_leave_it_parked_with_its_copies_and_do_not_keep_it_awake(vm):
     vm.start("nginx", 80)
     vm.start_gateway("store.py", "epoll")
     link = vm.connect(7000)
-    vm.policy(idle_after="2s")
+    vm.policy(idle_after="2s", keepalive_ports="7000")
     eventually(lambda: vm.connect(80).close() or time.sleep(0.3) or vm.status().state == "parked", 40)
     vm.park()
     for address in (vm.station.ipv4, vm.station.ipv6) * 3:
         vm.connect(80, address).close()
         assert ask(link, "ping") == "pong"
-    eventually(vm.is_paused)
     vm.stays_parked(1.5)
     assert vm.get().startswith("HTTP/1.1 200 OK")
     assert vm.woke().endswith("to port 80")

@@ -10,7 +10,7 @@ from seamless.lab import layout, network
 from seamless.lab.clients import client_socket
 from seamless.linux.programs import ProgramFailed, run
 from seamless.network.replies import solicited_group
-from tests.driving import ask, eventually, probe_often
+from tests.driving import ask, eventually, probe_often, says
 from tests.nftables import dropping
 from tests.victims import sinks
 
@@ -30,16 +30,11 @@ def pings(address):
     return False
 
 
-def waits_for(vm, cause):
+def waits_for(vm, cause, parks=1):
     """It is not paused meanwhile."""
-    eventually(lambda: cause in vm.api.why(vm.name).reason, 30, lambda: vm.api.why(vm.name))
+    says(vm, cause)
     time.sleep(3)
-    assert (vm.is_paused(), len(vm.events("parked"))) == (False, 1)
-
-
-def settles(vm):
-    eventually(vm.is_paused, 10, vm.status)
-    vm.stays_parked()
+    assert (vm.is_paused(), len(vm.events("parked"))) == (False, parks)
 
 
 @pytest.mark.network
@@ -51,7 +46,7 @@ def test_it_parks_with_no_sink_answers_ping_and_wakes_on_a_connection(bare):
     assert sinks() == []
     addresses = (bare.station.ipv4, bare.station.ipv6, "198.18.0.222")
     assert all(map(pings, addresses))
-    settles(bare)
+    bare.stays_parked()
     with dropping(bare.namespace, "icmp type echo-request"):  # Now the gate answers by itself.
         assert all(map(pings, addresses))
     assert not pings("198.18.0.223")
@@ -66,7 +61,7 @@ def test_a_ping_that_its_firewall_drops_stays_unanswered(bare):
         assert not pings(bare.station.ipv4)
         assert not pings(bare.station.ipv4)
         assert pings(bare.station.ipv6)
-        settles(bare)
+        bare.stays_parked()
 
 
 @pytest.mark.parametrize("is_filtered", [False, True])
@@ -81,7 +76,7 @@ def test_a_scan_of_closed_ports_leaves_it_parked(bare, is_filtered):
                     link.connect((bare.station.ipv4, port))
                     link.send(b"?")
         time.sleep(1)
-        settles(bare)
+        bare.stays_parked()
         with pytest.raises(TimeoutError if is_filtered else ConnectionRefusedError):
             bare.connect(2000, prepare=lambda link: link.settimeout(2))
         assert ask(bare.connect(7000), "set colour red") == "stored"
@@ -105,7 +100,7 @@ def test_probes_of_a_connection_that_the_gate_has_never_seen_are_answered(bare):
     bare.park()
     probe_often(link)
     time.sleep(4)
-    settles(bare)
+    bare.stays_parked()
     assert ask(link, "get colour") == "red"
     assert bare.woke().startswith("TCP data from 198.18.0.2")
 
@@ -119,7 +114,7 @@ def test_a_guarded_logins_keepalives_are_no_wake_and_a_key_is(vm, guest):
     time.sleep(1)
     vm.park()
     time.sleep(8)
-    settles(vm)
+    vm.stays_parked()
     assert login.run("echo $$") == shell
     assert vm.woke().startswith("TCP data from 198.18.0.2")
 
@@ -164,11 +159,11 @@ def test_a_request_that_comes_just_before_the_gate_turns_the_park_round(bare, ho
     assert not bare.events("parked")
 
 
-@pytest.mark.parametrize("has_agent", [False, True])
-def test_a_switch_that_snoops_keeps_hearing_of_its_groups(host, make_vm, has_agent):
+@pytest.mark.parametrize(("has_agent", "mld_version"), [(False, 1), (False, 2), (True, 1)])
+def test_a_switch_that_snoops_keeps_hearing_of_its_groups(host, make_vm, has_agent, mld_version):
     ip = ("ip", "-n", layout.HOST_NETNS, "link")
     quick = "mcast_query_interval 50 mcast_startup_query_interval 50 mcast_query_response_interval 20"
-    options = f"{quick} mcast_membership_interval 200 mcast_querier 1"
+    options = f"{quick} mcast_membership_interval 200 mcast_querier 1 mcast_mld_version {mld_version}"
     run(*ip, "add", "snooper", "up", "type", "bridge", *options.split())
     try:
         run(*network.inside(layout.HOST_NETNS), "sysctl", "-w", "net.ipv6.conf.snooper.disable_ipv6=0")
@@ -177,6 +172,8 @@ def test_a_switch_that_snoops_keeps_hearing_of_its_groups(host, make_vm, has_age
             vm.lose_channel()
         listing = (*network.inside(layout.HOST_NETNS), "bridge", "mdb", "show")
         member = f"port {vm.port} grp {solicited_group(vm.station.ipv6)}"
+        eventually(lambda: not run("ip", "-n", layout.HOST_NETNS, "address", "show", "snooper", "tentative"))
+        time.sleep(1)  # The guest goes over to the version of the first query that it hears.
         eventually(lambda: member in run(*listing))
         assert vm.park().sink_bytes == 0
         time.sleep(4)
@@ -192,13 +189,15 @@ def test_a_switch_that_snoops_keeps_hearing_of_its_groups(host, make_vm, has_age
 
 def test_its_clock_falls_behind_only_so_far_and_then_it_waits_for_a_time_server(bare):
     bare.policy(max_clock_lag="3s", short_park="1s")
-    bare.park()
-    waits_for(bare, "a time server to correct its clock, which parks have put back by")
+    bare.api.park(bare.name)
+    says(bare, "a time server to correct its clock, which parks have put back by")
+    parks = len(bare.events("parked"))  # A slow park leaves part of the 3 s for another.
+    waits_for(bare, "a time server", parks)
     ask_time = "import socket, time; socket.socket(type=2).sendto(bytes(40) + {}.to_bytes(8), ('198.18.0.2', 123))"
     bare.run(f'python3 -c "{ask_time.format("(int(time.time() - 5 + 2208988800) << 32)")}"')
-    waits_for(bare, "a time server")
+    waits_for(bare, "a time server", parks)
     bare.run(f'python3 -c "{ask_time.format("int((time.time() + 2208988800) * 2**32)")}"')
-    eventually(lambda: len(bare.events("parked")) > 1, 30, lambda: bare.api.why(bare.name))
+    eventually(lambda: len(bare.events("parked")) > parks, 30, lambda: bare.api.why(bare.name))
     bare.policy(max_clock_lag="off")
     eventually(lambda: bare.status().state == "parked")
 
@@ -219,7 +218,7 @@ def test_it_stays_parked_and_reachable_through_a_restart_of_the_daemon(bare, hos
     host.stop()
     host.start()
     assert pings(bare.station.ipv4)
-    settles(bare)
+    bare.stays_parked()
     assert ask(bare.connect(7000), "set colour red") == "stored"
 
 

@@ -51,6 +51,7 @@ def test_one_login_survives_ten_parks_and_nothing_in_the_guest_notices(vm, later
     assert int(re.search(r" mss:(\d+)", login.run("ss -Hti state established"))[1]) > 1400
 
 
+@pytest.mark.alone
 def test_a_new_connection_needs_no_second_syn_and_sees_the_right_time(vm):
     vm.park()
     vm.stays_parked(5)
@@ -84,6 +85,7 @@ def test_the_memory_goes_to_the_host_and_comes_back_intact(vm):
     eventually(lambda: "seamless:parked" not in virsh("dumpxml", vm.name))
 
 
+@pytest.mark.alone
 def test_repeated_parks_stay_within_their_target_and_keep_the_memory_and_the_time(vm):
     login = vm.login(*PATIENT)
     checksum = login.run("head -c 8M /dev/urandom > /run/file; cksum < /run/file")
@@ -134,6 +136,7 @@ def test_the_command_line_reports_and_refuses(vm):
     assert json.loads(seamless("status", vm.name, "--json").stdout)["wakes"] == status["wakes"] + 1
 
 
+@pytest.mark.alone
 def test_a_guest_whose_agent_has_stopped_keeps_its_login_through_keepalives_and_wakes_on_a_request(vm):
     login = vm.login("-oServerAliveInterval=4", "-oServerAliveCountMax=15")
     login.run("systemctl stop seamless-agent")
