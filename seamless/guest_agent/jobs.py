@@ -40,6 +40,15 @@ def endings(root: Path, members: Mapping[int, Member]) -> int:
     return child_faults(root, (pid for pid, member in members.items() if member.name in (*_SCHEDULERS, "systemd")))
 
 
+def own_terminals(root: Path, members: Mapping[int, Member], timer_units: Collection[str]) -> set[int]:
+    """The pseudo-terminals that scheduled jobs have opened, as apt does for dpkg. They may be between two children."""
+    others = [each for each in members.values() if not _scheduled(each, members.get(each.parent), timer_units)]
+    if len(others) == len(members):
+        return set()
+    opened = {facts.st_rdev for name, facts in terminals.terminals(root) if name.startswith("pts/")}
+    return opened - {each.terminal for each in others}
+
+
 def _scheduled(member: Member, parent: Member | None, timer_units: Collection[str]) -> str:
     if member.unit in timer_units:
         return f"the job {member.unit}"

@@ -29,11 +29,12 @@ def name_of(device: int, root: Path = Path("/")) -> str:
     return next((name for name, facts in terminals(root) if facts.st_rdev == device), "") if device else ""
 
 
-def last_used(root: Path, multiplexed: Collection[int]) -> tuple[float | None, str]:
+def last_used(root: Path, multiplexed: Collection[int], of_jobs: Collection[int]) -> tuple[float | None, str]:
     """The seconds since, and the name. The kernel stamps the atime on input and the mtime on output, every 8 s."""
     now, stamps = time.time(), []
     for name, facts in terminals(root):
-        stamps += [(facts.st_atime, name), *(() if facts.st_rdev in multiplexed else [(facts.st_mtime, name)])]
+        if facts.st_rdev not in of_jobs:
+            stamps += [(facts.st_atime, name), *(() if facts.st_rdev in multiplexed else [(facts.st_mtime, name)])]
     # A stamp in the future dates from before the clock was set back, and would look like use until it is reached.
     return min(((now - stamp, name) for stamp, name in stamps if stamp <= now), default=(None, ""))
 

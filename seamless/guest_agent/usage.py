@@ -52,7 +52,8 @@ class UsageMeter:
         units = {member.unit for member in members.values()}
         counted = {pid: member for pid, member in members.items() if pid not in pids}
         multiplexed = {each.terminal for each in members.values() if each.name in terminals.MULTIPLEXERS} - {0}
-        idle_seconds, terminal = terminals.last_used(self._root, multiplexed)
+        of_jobs = jobs.own_terminals(self._root, members, timer_units)
+        idle_seconds, terminal = terminals.last_used(self._root, multiplexed, of_jobs)
         ignored_sockets = self._ignored_sockets.read(pids)
         return Usage(
             cpu_busy_seconds=self._counted.cpu_seconds,

@@ -12,6 +12,7 @@ mkdir -p /srv/repo /tmp/p/DEBIAN; cd /srv/repo; control=/tmp/p/DEBIAN/control
 for version in 1 2; do
   printf 'Package: patched\nVersion: %s\nArchitecture: all\nMaintainer: a\nDescription: a\n' $version > $control
   dpkg-deb -b /tmp/p $version.deb
+  printf '#!/bin/sh\necho upgrading; sleep 12\n' | install /dev/stdin /tmp/p/DEBIAN/postinst  # on apt's own terminal
 done
 dpkg -i 1.deb
 sums() { echo $(sha256sum < $1 | cut -c-64) $(stat -c %s $1); }

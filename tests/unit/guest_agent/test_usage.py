@@ -65,6 +65,26 @@ def test_the_most_recently_used_terminal_counts(root: Path, monkeypatch: pytest.
 
 
 @pytest.mark.parametrize(
+    ("processes", "counts"),
+    [
+        ([("upgrade.service", True)], False),
+        ([("upgrade.service", False)], False),  # between two runs of dpkg
+        ([("upgrade.service", False), ("session-1.scope", True)], True),
+        ([("other.service", False)], True),
+    ],
+)
+def test_a_scheduled_jobs_own_terminal_is_nobodys_login(root: Path, processes: list, counts: bool) -> None:
+    master, slave = os.openpty()
+    with open(master), open(slave):
+        (root / "dev/pts").mkdir(parents=True)
+        (root / "dev/pts/3").symlink_to(os.ttyname(slave))
+        for pid, (unit, has_it) in enumerate(processes, 5_000_001):
+            write(root / f"proc/{pid}/stat", f"{pid} (a) S 1 0 0 {os.fstat(slave).st_rdev * has_it}{' 0' * 15}")
+            write(root / f"proc/{pid}/cgroup", f"0::/system.slice/{unit}\n")
+        assert UsageMeter(root).measure(timer_units={"upgrade.service"}).terminal == "pts/3" * counts
+
+
+@pytest.mark.parametrize(
     ("what", "mode", "by_itself", "by_command"),
     [("sleep:shutdown", "block", 1, 1), ("idle", "block", 1, 0), ("sleep", "delay", 0, 0), ("shutdown", "block", 0, 0)],
 )
