@@ -326,6 +326,8 @@ class Gate:
                 return
             if not self.guards.questions.is_for_gate(packet):
                 self._pass_out(nic, packet)
+                if self.guards.rules.is_blind and self.guards.is_watching:
+                    self.guards.questions.confirm_source(nic, packet)
 
     def _pass_out(self, nic: Diversion, packet: Packet) -> None:
         nic.to_network(packet.frame)

@@ -44,6 +44,7 @@ class Questions:
         self._sweep: Held | None = None  # One at a time, as a tap's queue has only 1000 frames.
         self._awaited: dict[Diversion, set[Place]] = {}  # the markers that are out
         self._queried_at: dict[bytes, float] = {}  # by NIC, for its groups
+        self._source_asked_at: dict[Place, float] = {}
         self._serial = 0
         self._marked_at: float | None = None
         self._sought: dict[str, float] = {}  # the neighbours that the guest has asked for, and when
@@ -63,6 +64,14 @@ class Questions:
             for place, request in reversed(list(self._lore.requests.items())):
                 if place[0].startswith(nic.mac) and self._lore.asked.get(place, 0) < math.inf:
                     self.ask(Held(nic, request))
+
+    def confirm_source(self, nic: Diversion, packet: Packet) -> None:
+        """Of a packet of the VM's. Its peer may never ask for that address, whose lease must be renewed."""
+        place, now = (nic.mac + packet.tags, packet.source), time.monotonic()
+        is_unconfirmed = place in self._lore.sources and place not in self._lore.addresses
+        if is_unconfirmed and now - self._source_asked_at.get(place, -math.inf) > _SLOW_SECONDS:
+            put(self._source_asked_at, place, now, _MOST_HINTS)
+            nic.to_vm(replies.neighbour_request(place[0], _UNNUMBERED, packet.source))
 
     def rehearse(self, nics: Sequence[Diversion]) -> None:
         for nic in nics:

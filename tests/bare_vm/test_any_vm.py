@@ -118,6 +118,7 @@ def test_an_rdp_connection_survives_a_park(vms):
 
 
 def test_each_keeps_a_login_with_keepalives_and_its_lease_for_ten_minutes(vms):
+    restart_daemon(vms[0])  # So that only the keep-alives show the first one's address.
     logins = [vm.login(*KEEPALIVES) for vm in vms]
     shells = [login.run("echo $$") for login in logins]
     for vm in vms:

@@ -235,6 +235,18 @@ def test_a_guest_with_many_addresses_stays_reachable_at_its_first(bench, count, 
     assert (len(bench.network), len(bench.upkeep)) == (answered, asked)
 
 
+def test_an_address_that_only_its_keepalives_show_is_confirmed_and_renewed(bench):
+    bench.arrive(tcp(22, b"x" * 52, ACK | PSH))
+    bench.gate.run_briefly()
+    for _ in range(3):
+        bench.gate.from_vm(bench, tcp(22, out=True))
+    assert [parse(each).kind for each in bench.vm] == [Kind.TCP, Kind.NEIGHBOUR]
+    bench.guest_answers()
+    bench.network.clear()
+    bench.gate.renew_leases([bench], pytest.fail)
+    assert [dhcp.requested_lease(parse(each)).address for each in bench.network] == [VM]
+
+
 def test_a_lease_is_renewed_as_the_guest_asked_for_it_and_a_failure_is_told(bench, monkeypatch):
     own = dhcp.Lease(VM_MAC.hex(":"), VM, dhcp.identity(b"\xffduid", "web1"))
     bench.gate.from_vm(bench, dhcp.renewal(VM_MAC, own, 1))
