@@ -49,6 +49,11 @@ class Conversations:
         before, self._heard[flow] = self._heard.get(flow), packet
         return before is not None and (before.ack, bool(before.window)) == (packet.ack, bool(packet.window))
 
+    def is_unanswered(self, flow: Flow) -> bool:
+        """Whether the last to leave on it may have been a probe, and the peer has yet to acknowledge anything."""
+        sent = self.sent[flow]
+        return bool(sent and sent.flags == ACK and not sent.length and flow not in self._heard)
+
     def quiet(self, flows: Iterable[Flow], keepalives: Iterable[Keepalive]) -> Iterator[QuietConnection]:
         longest_first = sorted(keepalives, key=lambda each: -each.idle_seconds)
         periods = {(each.peer.address, each.peer.port): max(1, each.idle_seconds) for each in longest_first}

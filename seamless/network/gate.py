@@ -6,6 +6,7 @@ sink, nobody again from the recall to the graft, and then the VM. None of these 
 
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -27,6 +28,7 @@ from seamless.protocol.state import TcpState
 from seamless.protocol.tracer import Datagram
 
 _IMPATIENT_SECONDS = 1.0
+_ROUND_TRIP_SECONDS = 1.0
 _MOST_WITHHELD = 32
 STALLED = "the park stalled for so long that the guest may have given up on it"
 _DELAYED = "delayed"  # in the place of a token
@@ -56,6 +58,7 @@ class Gate:
         self._withheld: deque[Held] = deque(maxlen=_MOST_WITHHELD)  # the last that the VM sent on held connections
         self._filtered: Sequence[Diversion] = ()
         self._sink_dismissed = self._is_delaying = False
+        self._answers_due_at = -math.inf
         self.copies_may_speak: Callable[[], bool] = lambda: True
         self.on_intake: Callable[[Packet], None] = lambda _: None  # of each payload that goes to a copy
         self.gave_up: dict[Flow, float] = {}  # peers that closed, after their data had been held for this long
@@ -167,8 +170,17 @@ class Gate:
         for nic, packet in self._hold.take(_DELAYED):
             nic.to_vm(packet.frame)
 
+    def expect_answers(self) -> None:
+        """To the guest's probes. A distant peer's would come after the pause, and pass for news."""
+        with self._lock:
+            self._answers_due_at = time.monotonic() + _ROUND_TRIP_SECONDS
+
     def sleep(self) -> bool:
         with self._lock:
+            guarded = (flow for flow in self.conversations.sent if flow not in self._tokens)
+            if time.monotonic() < self._answers_due_at and any(map(self.conversations.is_unanswered, guarded)):
+                return False
+            self._answers_due_at = -math.inf
             if is_asleep := self.guards.sleep():
                 self.replied.clear()
             return is_asleep

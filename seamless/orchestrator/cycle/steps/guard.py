@@ -23,3 +23,5 @@ class Guard(Step):
         rules = Rules(self.log.record.plan, self.settings.ignore_sources, self.settings.wake_sources)
         self.traffic.gate.expect(rules, ())
         self.guest.probe_peers(len(self.log.record.plan.sockets))
+        if not rules.is_blind:
+            self.traffic.gate.expect_answers()
