@@ -4,10 +4,11 @@ import contextlib
 import socket
 import struct
 from ipaddress import ip_network
+from types import SimpleNamespace
 
 import pytest
 
-from seamless.network import guards
+from seamless.network import gate, guards
 from seamless.network.frames import ACK, FIN, RST, SYN, URG, parse
 from seamless.network.gate import Gate
 from seamless.network.hold import MOST_BYTES, MOST_FRAMES
@@ -270,6 +271,21 @@ def test_what_only_resembles_a_probe_wakes_the_vm(bench, frame):
     bench.park()
     bench.arrive(frame)
     assert (len(bench.activity), len(bench.network), bench.sink()) == (1, 1, [])
+
+
+@pytest.mark.parametrize("is_alive", [True, False])
+def test_the_pause_waits_a_moment_for_a_distant_peers_answer_to_the_guests_probe(bench, monkeypatch, is_alive):
+    monkeypatch.setattr(gate, "time", SimpleNamespace(monotonic=lambda: now))
+    now = 100
+    bench.gate.from_vm(bench, tcp(5432, seq=4999, ack=1000, out=True))
+    bench.gate.expect_answers()
+    now = 100.9
+    assert not bench.gate.sleep()
+    if is_alive:
+        bench.arrive(tcp(5432))
+    else:
+        now = 101.1
+    assert (bench.gate.sleep(), bench.activity) == (True, [])
 
 
 def test_unread_datagrams_are_replayed_once_before_those_held(bench):
