@@ -1,11 +1,16 @@
 """TCP keep-alive probes on connections that have no copy, in both directions."""
 
+import contextlib
 import resource
 import socket
+import threading
 import time
 
 import pytest
 
+from seamless.lab import layout, network
+from seamless.lab.clients import client_socket
+from seamless.linux.programs import run
 from seamless.linux.sockets import segment_counts
 from tests.driving import ask, probe_often
 
@@ -38,6 +43,43 @@ def test_the_vms_own_probes_go_on_as_each_socket_would_send_them(host, guarded, 
         assert (often >= 2, seldom, never) == (True, 0, 0)
         restart(host)
     assert [ask(link, "ping") for link in links] == ["pong"] * 3
+
+
+@contextlib.contextmanager
+def distant_client():
+    """Its frames queue behind about 0.4 s of filler. Not every kernel has netem."""
+    client, nobody, done = network.inside(layout.CLIENT_NETNS), "198.18.0.240", threading.Event()
+
+    def fill():
+        with client_socket(nobody, socket.SOCK_DGRAM) as link:
+            began = time.monotonic() - 0.55
+            for tenths in range(600):
+                if done.wait(max(0, began + tenths / 10 - time.monotonic())):
+                    return
+                link.sendto(bytes(958), (nobody, 9))
+
+    run(*client, "ip", "neighbour", "replace", nobody, "lladdr", "02:00:00:00:00:01", "dev", "eth0")
+    run(*client, "tc", "qdisc", "add", "dev", "eth0", "root", "tbf", "rate", "80kbit", "burst", "1600", "limit", "1m")
+    (filler := threading.Thread(target=fill)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        filler.join()
+        run(*client, "tc", "qdisc", "delete", "dev", "eth0", "root")
+        run(*client, "ip", "neighbour", "delete", nobody, "dev", "eth0")
+
+
+@pytest.mark.long  # A busy machine could lengthen the queue beyond what the pause waits for.
+def test_a_distant_peers_answer_to_the_parks_probe_is_no_cause_to_wake(guarded):
+    guarded.start_gateway("store.py", "epoll")
+    link = guarded.connect(7000)
+    assert ask(link, "ping") == "pong"
+    with distant_client():
+        time.sleep(2)
+        guarded.park()
+        guarded.stays_parked(2)
+    assert ask(link, "ping") == "pong"
 
 
 def test_a_peer_that_has_lost_the_connection_wakes_the_vm(guarded):
