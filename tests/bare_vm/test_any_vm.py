@@ -16,7 +16,10 @@ from tests.driving import eventually, on_client, read_exactly
 from tests.vm.real_vm import seamless, virsh
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
-DAEMON = f'exec "$0" -Pm seamless daemon --config {layout.CONFIG} >>{layout.LOGS}/daemon.log 2>&1'
+DAEMON = (
+    f"echo $$ > {layout.RUN}/lab-daemon.pid; "
+    f'exec "$0" -Pm seamless daemon --config {layout.CONFIG} >>{layout.LOGS}/daemon.log 2>&1'
+)
 KEEPALIVES = ("-oServerAliveInterval=15", "-oServerAliveCountMax=2")
 
 
