@@ -88,7 +88,8 @@ def test_a_login_from_outside_outlasts_the_hosts_reboot(operator, stock):
         shell = login.run(f"echo $$ $({BOOT})")
         assert "copy" in [each["mode"] for each in operator.park()["gateways"]]
         reboot(stock)
-        assert (outcome(operator), operator.run("virsh domstate web1")) == ("kept", "shut off")
+        found = outcome(operator), operator.run("virsh domstate web1")
+        assert found == ("kept", "shut off"), operator.run("seamless why web1; seamless status web1")
         assert "enable" in operator.run("virsh dominfo web1 | grep ^Autostart:")
         assert " 0% packet loss" in operator.run(f"ping -c3 -W20 {GUEST_ADDRESS}")
         await_layout(operator)
