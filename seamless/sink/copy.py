@@ -91,7 +91,7 @@ class Copy:
                     self.handle(tid, status)
             if any(stopped for _, stopped, _ in stops) or not procfs.are_all(self._running - set(trial.held), "S"):
                 still_looks = 0
-            elif trial.held:
+            elif trial.has_due():
                 trial.release_soonest()
             else:
                 still_looks += 1

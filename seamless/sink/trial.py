@@ -2,7 +2,8 @@
 
 Before it starts, the copy is run ahead in time with nothing that it does allowed to take effect, and is then put back.
 Time moves only while all its threads wait, and then to the soonest timeout. If each thread moved the clock itself,
-one that ticks fast could use up the trial before another had had a CPU.
+one that ticks fast could use up the trial before another had had a CPU. A thread that waits in epoll for another's
+nudge, as in Go's scheduler, gets that too, although the write to their eventfd or pipe is only pretended.
 """
 
 import errno
@@ -15,6 +16,8 @@ from seamless.sink.sandbox import STOP, WATCH, Sandbox, Verdict
 
 _HORIZON_NS = 3600 * 10**9
 _MOST_TIMEOUTS = 200
+_UNTIL_NUDGED_NS = 2**62
+_NUDGE_BYTES = (1, 8)
 _PRETENDED = ("epoll_ctl", "setsockopt", "rt_sigaction", "alarm", "setitimer", "madvise", "munmap")
 _HARMLESS = (*calls.WAITS, *calls.IDENTITY, "mmap", "getsockname", "getpeername", "getsockopt", "ioctl", "getitimer")
 
@@ -24,6 +27,7 @@ class Trial:
         self._clock, self._sandbox, self._memory, self._blocking = clock, sandbox, memory, blocking
         self._timeouts = 0
         self._asked_ns: int | None = None  # the timeout of the call that is being judged
+        self._is_nudged = False  # before any thread waited for that
         self.held: dict[int, tuple[int, Callable[[int], object]]] = {}  # when each thread is due, and what resumes it
         self.heartbeats: dict[int, float] = {}  # for each socket's inode, after how many seconds the first came
 
@@ -42,12 +46,23 @@ class Trial:
         else:
             self.held[tid], self._asked_ns = (self._clock.skipped_ns + self._asked_ns, go_on), None
 
+    def has_due(self) -> bool:
+        return any(due_ns < _UNTIL_NUDGED_NS for due_ns, _ in self.held.values())
+
     def release_soonest(self) -> None:
         """Steps grow, to get past a timer that ticks."""
         tid = min(self.held, key=lambda tid: self.held[tid][0])
         due_ns, go_on = self.held.pop(tid)
-        self._clock.skipped_ns = max(due_ns, self._clock.skipped_ns * 9 // 8)
+        if due_ns < _UNTIL_NUDGED_NS:
+            self._clock.skipped_ns = max(due_ns, self._clock.skipped_ns * 9 // 8)
         go_on(tid)
+
+    def _nudge(self) -> None:
+        self._timeouts += 1
+        waiting = {tid: go_on for tid, (due_ns, go_on) in self.held.items() if due_ns >= _UNTIL_NUDGED_NS}
+        self._is_nudged = not waiting
+        if self._timeouts <= _MOST_TIMEOUTS:
+            self.held |= {tid: (self._clock.skipped_ns, go_on) for tid, go_on in waiting.items()}
 
     def judge(self, name: str, arguments: Sequence[int], thread: int) -> Verdict:
         inode = self._sandbox.sockets.get(arguments[0] % 2**32)
@@ -56,12 +71,17 @@ class Trial:
         if name in calls.SENDS and inode and (self._clock.skipped_ns or not is_plain):
             self.heartbeats.setdefault(inode, self._clock.skipped_ns / 1e9)
         if is_plain:  # A line for its log, too, may come before a heartbeat.
+            if not inode and arguments[2] in _NUDGE_BYTES:
+                self._nudge()
             return Verdict(answer=arguments[2])
         if name in calls.RECEIVES and inode and inode not in self._blocking:
             return Verdict(answer=2**64 - errno.EAGAIN)
         if name.startswith("epoll_") and name in calls.WAITS:  # It would use up an edge, or disarm a watch.
             timeout = timeout_of(name, arguments, self._memory, self._clock)
-            return Verdict(answer=0) if timeout and self.skip(timeout.in_ns) else STOP
+            was_nudged, self._is_nudged = self._is_nudged, False
+            if not (timeout and self.skip(timeout.in_ns)) and not (was_nudged and self.skip(0)):
+                self._asked_ns = _UNTIL_NUDGED_NS
+            return Verdict(answer=0)
         if name in _PRETENDED:
             return Verdict(answer=0)
         if name == "brk":  # A heap that has grown does no harm.
