@@ -89,7 +89,10 @@ class Copy:
             for tid, stopped, status in stops:
                 if stopped:
                     self.handle(tid, status)
-            if any(stopped for _, stopped, _ in stops) or not procfs.are_all(self._running - set(trial.held), "S"):
+            free = self._running - set(trial.held)
+            # A wait whose timeout was cut to nothing still sleeps, for the kernel's timer slack.
+            is_returning = any(tid in self._altered and tid not in self.waiting for tid in free)
+            if any(stopped for _, stopped, _ in stops) or is_returning or not procfs.are_all(free, "S"):
                 still_looks = 0
             elif trial.has_due():
                 trial.release_soonest()

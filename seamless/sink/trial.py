@@ -16,7 +16,7 @@ from seamless.sink.sandbox import STOP, WATCH, Sandbox, Verdict
 
 _HORIZON_NS = 3600 * 10**9
 _MOST_TIMEOUTS = 200
-_UNTIL_NUDGED_NS = 2**62
+_UNTIL_NUDGED_NS, _POLLING_NS = 2**62, 50_000_000
 _NUDGE_BYTES = (1, 8)
 _PRETENDED = ("epoll_ctl", "setsockopt", "rt_sigaction", "alarm", "setitimer", "madvise", "munmap")
 _HARMLESS = (*calls.WAITS, *calls.IDENTITY, "mmap", "getsockname", "getpeername", "getsockopt", "ioctl", "getitimer")
@@ -27,7 +27,7 @@ class Trial:
         self._clock, self._sandbox, self._memory, self._blocking = clock, sandbox, memory, blocking
         self._timeouts = 0
         self._asked_ns: int | None = None  # the timeout of the call that is being judged
-        self._is_nudged = False  # before any thread waited for that
+        self._is_nudged = False  # for good: Go writes no more until it has read the last, which it never will here
         self.held: dict[int, tuple[int, Callable[[int], object]]] = {}  # when each thread is due, and what resumes it
         self.heartbeats: dict[int, float] = {}  # for each socket's inode, after how many seconds the first came
 
@@ -58,11 +58,10 @@ class Trial:
         go_on(tid)
 
     def _nudge(self) -> None:
-        self._timeouts += 1
-        waiting = {tid: go_on for tid, (due_ns, go_on) in self.held.items() if due_ns >= _UNTIL_NUDGED_NS}
-        self._is_nudged = not waiting
-        if self._timeouts <= _MOST_TIMEOUTS:
+        if not self._is_nudged:
+            waiting = {tid: go_on for tid, (due_ns, go_on) in self.held.items() if due_ns >= _UNTIL_NUDGED_NS}
             self.held |= {tid: (self._clock.skipped_ns, go_on) for tid, go_on in waiting.items()}
+        self._is_nudged = True
 
     def judge(self, name: str, arguments: Sequence[int], thread: int) -> Verdict:
         inode = self._sandbox.sockets.get(arguments[0] % 2**32)
@@ -78,8 +77,7 @@ class Trial:
             return Verdict(answer=2**64 - errno.EAGAIN)
         if name.startswith("epoll_") and name in calls.WAITS:  # It would use up an edge, or disarm a watch.
             timeout = timeout_of(name, arguments, self._memory, self._clock)
-            was_nudged, self._is_nudged = self._is_nudged, False
-            if not (timeout and self.skip(timeout.in_ns)) and not (was_nudged and self.skip(0)):
+            if not (timeout and self.skip(timeout.in_ns)) and not (self._is_nudged and self.skip(_POLLING_NS)):
                 self._asked_ns = _UNTIL_NUDGED_NS
             return Verdict(answer=0)
         if name in _PRETENDED:
