@@ -177,8 +177,7 @@ class Gate:
 
     def sleep(self) -> bool:
         with self._lock:
-            guarded = (flow for flow in self.conversations.sent if flow not in self._tokens)
-            if time.monotonic() < self._answers_due_at and any(map(self.conversations.is_unanswered, guarded)):
+            if time.monotonic() < self._answers_due_at and any(map(self.conversations.is_unanswered, self._guarded())):
                 return False
             self._answers_due_at = -math.inf
             if is_asleep := self.guards.sleep():
@@ -214,8 +213,10 @@ class Gate:
 
     def quiet_connections(self, keepalives: Iterable[Keepalive]) -> tuple[QuietConnection, ...]:
         with self._lock:
-            guarded = (flow for flow in self.conversations.sent if flow not in self._tokens)
-            return tuple(self.conversations.quiet(guarded, keepalives))
+            return tuple(self.conversations.quiet(self._guarded(), keepalives))
+
+    def _guarded(self) -> Iterable[Flow]:
+        return (flow for flow in self.conversations.sent if flow not in self._tokens)
 
     def tend(self, nics: Sequence[Diversion], connections: Iterable[QuietConnection]) -> None:
         with self._lock:

@@ -37,6 +37,7 @@ class AgentGuest(Guest):
     def __init__(self, hardware: Hardware, link: AgentLink) -> None:
         self._link = link
         self._clock_is_behind, self._rehearsal = False, ""
+        self._lease_left_seconds: float = _LEASE_SECONDS  # when it was paused
         super().__init__(hardware)
 
     def follow(self, hardware: Hardware) -> None:
@@ -57,9 +58,12 @@ class AgentGuest(Guest):
         return answer
 
     def note_paused(self, is_paused: bool) -> None:
-        self.pause_by = math.inf
-        if time.monotonic() < self.frozen_until:
-            self.frozen_until = math.inf if is_paused else time.monotonic() + _LEASE_SECONDS
+        if (left_seconds := self.frozen_until - time.monotonic()) <= 0:
+            return
+        if is_paused:
+            self._lease_left_seconds, self.frozen_until = min(left_seconds, _LEASE_SECONDS), math.inf
+        else:
+            self.frozen_until = time.monotonic() + self._lease_left_seconds
 
     def check(self) -> None:
         self._link.greet(self.deserves_time)
@@ -129,7 +133,7 @@ class AgentGuest(Guest):
         self._ask_in_park(messages.HandOver(token), messages.Done, timeout_seconds)
 
     def graft(self, token: str, delta: Delta, timeout_seconds: float) -> None:
-        self._ask(messages.Graft(token, delta), messages.Done, timeout_seconds)
+        self._ask_in_park(messages.Graft(token, delta), messages.Done, timeout_seconds)
 
     def prepare_rehearsal(self, token: str) -> Delta:
         self._rehearsal = token

@@ -1,5 +1,6 @@
 """Stop the VM, unless something has happened in it at the last moment. The wake itself resumes it."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,6 +46,7 @@ class Pause(Step):
             self.machine.mark(parked=True)
         self.machine.pause()
         self.guest.note_paused(True)
+        self.guest.pause_by = math.inf
         if (lessons := self.traffic.gate.lessons()) != self.log.record.lessons:
             self.log.note(lessons=lessons)
         self.proceed()

@@ -43,9 +43,11 @@ class Rehearse(Step):
         delta = self.guest.prepare_rehearsal(token) if Capability.REHEARSAL in self.guest.can else None
         gate.delay_for_vm()
         self.machine.pause()
+        self.guest.note_paused(True)
         if record.cap:
             self.working_set.expect(mapped_pages(record.hardware.pid))  # The park may be called off meanwhile.
             record.cap.squeeze(FLOOR_BYTES, self.proceed)
+        self.guest.note_paused(False)
         self.machine.resume()
         gate.end_delay()
         gate.rehearse(self.traffic.nics)

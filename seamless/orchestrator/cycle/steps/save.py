@@ -26,7 +26,7 @@ class Save(Step):
 
     def do(self) -> None:
         record = self.log.record
-        self.log.update(lessons=self.traffic.gate.lessons())
+        self.log.update(lessons=self.traffic.gate.lessons())  # A frame may have come just after the pause.
         self.log.sync()
         for nic in self.traffic.nics:
             nic.outlive_tap(self.proceed)

@@ -281,16 +281,44 @@ def slow_down(world, monkeypatch, seconds_at):
     world.on_point = lambda name: lost.append(seconds_at.pop(name, 0))
 
 
+def set_watchdogs(monkeypatch, has_watchdog):
+    processes = tuple(replace(each, may_have_watchdog=has_watchdog) for each in world_module.INVENTORY.processes)
+    monkeypatch.setattr(world_module, "INVENTORY", replace(world_module.INVENTORY, processes=processes))
+
+
 def test_a_slow_draft_is_no_stall_as_nothing_is_frozen_yet(world, monkeypatch):
     slow_down(world, monkeypatch, delays := {"park.drafted": 2 * guest.ABANDONED_SECONDS})
     world.park("ram")
     assert (delays, world.machine.now) == ({}, "paused")
 
 
+def test_a_slow_squeeze_in_the_rehearsal_is_no_stall_as_the_guest_is_paused(world, monkeypatch):
+    set_watchdogs(monkeypatch, False)
+    slow_down(world, monkeypatch, delays := {"cap.squeeze": 2 * guest.ABANDONED_SECONDS})
+    delay = world.on_point
+    world.on_point = lambda name: world.machine.now == "paused" and delay(name)
+    world.park("swap")
+    assert (delays, world.machine.now) == ({}, "paused")
+
+
+def test_the_rehearsals_graft_shows_the_guest_that_the_park_goes_on(world, monkeypatch):
+    set_watchdogs(monkeypatch, False)
+    slow_down(world, monkeypatch, delays := {"libvirt.running": 30, "agent.Rehearse": 30})
+    world.park("swap")
+    assert (delays, world.machine.now) == ({}, "paused")
+
+
+def test_the_time_before_and_after_a_pause_adds_up_to_a_stall(world, monkeypatch):
+    set_watchdogs(monkeypatch, False)
+    slow_down(world, monkeypatch, {"libvirt.paused": 30, "libvirt.running": 30})
+    with pytest.raises(RolledBack, match="the park stalled for so long"):
+        world.park("swap")
+    world.assert_all_is_undone()
+
+
 @pytest.mark.parametrize("has_watchdog", [True, False])
 def test_a_slow_park_turns_round_before_a_frozen_gateways_watchdog_fires(world, monkeypatch, has_watchdog):
-    processes = tuple(replace(each, may_have_watchdog=has_watchdog) for each in world_module.INVENTORY.processes)
-    monkeypatch.setattr(world_module, "INVENTORY", replace(world_module.INVENTORY, processes=processes))
+    set_watchdogs(monkeypatch, has_watchdog)
     slow_down(world, monkeypatch, dict.fromkeys(("park.guard.before", "park.guard.after"), 40))
     with pytest.raises(RolledBack, match="watchdog could fire") if has_watchdog else contextlib.nullcontext():
         world.park("ram")
