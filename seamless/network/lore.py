@@ -16,7 +16,7 @@ from seamless.protocol.inventory import Interface
 
 K = TypeVar("K")
 V = TypeVar("V")
-_MOST_ENTRIES, _MOST_GROUPS, _MOST_REQUESTS, _MOST_LEASES = 4096, 256, 8, 16
+_MOST_ENTRIES, _MOST_REQUESTS, _MOST_LEASES = 4096, 8, 16
 _ANSWER_SECONDS = 0.5  # What comes later may only be the guest's own rhythm.
 _MOST_STORED = 256  # of the answers that may be forgotten, as the guest is then asked again
 Place = tuple[bytes, str]  # a link, and an address or a block of them
@@ -105,7 +105,7 @@ class Lore:
 
     def knows_groups(self, link: bytes) -> bool:
         groups = self.groups.get(link, {})
-        return any(groups.values()) and len(groups) < _MOST_GROUPS
+        return any(groups.values()) and len(groups) < _MOST_ENTRIES
 
     def may_have(self, link: bytes, address: str) -> bool:
         """Of an address that is not among its known ones. A full table may have lost it, and so proves nothing."""
@@ -140,7 +140,7 @@ class Lore:
             if packet.destination_port == dhcp6.SERVER_PORT:
                 self._hear_dhcp6_client(packet)
         for group, is_whole in replies.reported_groups(packet):
-            put(self.groups.get(link) or put(self.groups, link, {}, _MOST_REQUESTS), group, is_whole, _MOST_GROUPS)
+            put(self.groups.get(link) or put(self.groups, link, {}, _MOST_REQUESTS), group, is_whole)
 
     def _hear_dhcp6_client(self, packet: Packet) -> None:
         if question := dhcp6.question(packet):

@@ -8,8 +8,6 @@ from seamless.network.frames import Kind, Packet
 from seamless.network.hold import Held
 from seamless.network.lore import Lore
 
-_MOST_GROUPS = 64
-
 
 def answers(held: Held, lore: Lore, is_blind: bool) -> list[bytes] | None:
     """To a packet that needs no process of the guest's. None if only the guest can tell."""
@@ -40,5 +38,5 @@ def _reports(lore: Lore, mac: bytes) -> Iterator[bytes]:
     """Without them a switch that snoops would stop passing NDP's requests on."""
     addresses = [address for link, address in lore.addresses if link == mac and ":" in address]
     source = next((address for address in addresses if address.startswith("fe80:")), "::")
-    for group in list({*map(replies.solicited_group, addresses), *lore.groups.get(mac, ())})[:_MOST_GROUPS]:
+    for group in {*map(replies.solicited_group, addresses), *lore.groups.get(mac, ())}:
         yield replies.group_report(mac, source, group)

@@ -216,8 +216,17 @@ def test_a_report_in_mldv1_is_repeated_to_a_querier_but_rules_out_no_address(ben
     assert ([parse(each).destination for each in bench.network], len(bench.upkeep)) == ([group], 1)
 
 
+def test_a_querier_hears_of_each_of_many_groups(bench):
+    groups = {replies.solicited_group(f"2001:db8:1::a:{number:x}") for number in range(1000)}
+    for group in groups:
+        bench.guest_reports(group)
+    bench.network.clear()
+    bench.arrive(replies.group_query(b"\x33\x33\0\0\0\1", PEER_MAC))
+    assert {parse(each).destination for each in bench.network} == groups
+
+
 def test_a_guest_with_more_groups_than_are_kept_is_asked(bench):
-    for address in (VM6, *(f"2001:db8:1::a:{number:x}" for number in range(300))):
+    for address in (VM6, *(f"2001:db8:1::a:{number:x}" for number in range(5000))):
         bench.guest_reports(replies.solicited_group(address))
     bench.arrive(replies.neighbour_request(VM_MAC, PEER_MAC, VM6))
     assert len(bench.upkeep) == 1
