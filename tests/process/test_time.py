@@ -56,17 +56,10 @@ def test_a_gateway_with_heartbeats_of_its_own_keeps_its_vm_awake(vm, name):
     assert ask(link, "?") != "beat"
 
 
-def test_a_thread_that_waits_for_anothers_nudge_hides_no_heartbeat(vm):
+@pytest.mark.parametrize("gateway", ["two_paces.py", "nudged.py"])
+def test_a_thread_that_ticks_fast_or_waits_for_a_nudge_hides_no_heartbeat(vm, gateway):
     vm.policy(hold_deadline="20s")
-    vm.start("python3 /gateways/nudged.py", 7000)
-    assert read_until(vm.connect(7000)) == b"ready\n"
-    with pytest.raises(RolledBack, match="it sends heartbeats of its own"):
-        vm.park()
-
-
-def test_a_thread_that_ticks_fast_hides_no_heartbeat_of_a_slow_one(vm):
-    vm.policy(hold_deadline="20s")
-    vm.start("python3 /gateways/two_paces.py", 7000)
+    vm.start(f"python3 /gateways/{gateway}", 7000)
     assert read_until(vm.connect(7000)) == b"ready\n"
     with pytest.raises(RolledBack, match="it sends heartbeats of its own"):
         vm.park()
