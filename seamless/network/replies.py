@@ -102,6 +102,12 @@ def is_group_query(packet: Packet) -> bool:
     return packet.kind is Kind.ICMP and _is_ipv6(packet) and packet.message[0] == _GROUP_QUERY
 
 
+def queried_group(query: Packet) -> str:
+    """Empty if it asks for all."""
+    group = query.message[8:24]
+    return str(ipaddress.IPv6Address(group)) if len(group) == 16 and any(group) else ""
+
+
 def group_query(mac: bytes, asker: bytes) -> bytes:
     """MLDv2, to be answered within a millisecond."""
     message = struct.pack("!B3xH2x20x", _GROUP_QUERY, 1)

@@ -22,7 +22,7 @@ def answers(held: Held, lore: Lore, is_blind: bool) -> list[bytes] | None:
     if packet.kind is Kind.PING:
         return [replies.ping_reply(packet)]
     if packet.kind is Kind.ICMP:
-        return list(_reports(lore, nic.mac)) if replies.is_group_query(packet) else []
+        return list(_reports(lore, nic.mac, packet)) if replies.is_group_query(packet) else []
     return [replies.refusal(packet)]
 
 
@@ -34,9 +34,10 @@ def remembered_answers(packet: Packet, lore: Lore) -> list[bytes] | None:
     return None
 
 
-def _reports(lore: Lore, mac: bytes) -> Iterator[bytes]:
+def _reports(lore: Lore, mac: bytes, query: Packet) -> Iterator[bytes]:
     """Without them a switch that snoops would stop passing NDP's requests on."""
     addresses = [address for link, address in lore.addresses if link == mac and ":" in address]
     source = next((address for address in addresses if address.startswith("fe80:")), "::")
-    for group in {*map(replies.solicited_group, addresses), *lore.groups.get(mac, ())}:
+    groups, asked = {*map(replies.solicited_group, addresses), *lore.groups.get(mac, ())}, replies.queried_group(query)
+    for group in groups & {asked} if asked else groups:
         yield replies.group_report(mac, source, group)

@@ -225,6 +225,16 @@ def test_a_querier_hears_of_each_of_many_groups(bench):
     assert {parse(each).destination for each in bench.network} == groups
 
 
+@pytest.mark.parametrize("is_member", [True, False])
+def test_a_query_for_one_group_hears_of_no_other(bench, is_member):
+    group, other = (replies.solicited_group(f"2001:db8:1::a:{number}") for number in (1, 2))
+    for each in (group, other) if is_member else (other,):
+        bench.guest_reports(each)
+    bench.network.clear()
+    bench.arrive(replies.group_query(b"\x33\x33\0\0\0\1", PEER_MAC)[:-20] + dhcp.packed(group) + bytes(4))
+    assert [parse(each).destination for each in bench.network] == [group] * is_member
+
+
 def test_a_guest_with_more_groups_than_are_kept_is_asked(bench):
     for address in (VM6, *(f"2001:db8:1::a:{number:x}" for number in range(5000))):
         bench.guest_reports(replies.solicited_group(address))
