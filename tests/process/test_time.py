@@ -32,11 +32,15 @@ def reading(link):
 @pytest.mark.parametrize("name", TICKERS)
 def test_the_clock_and_the_timers_stand_still_and_go_on_after_the_wake(vm, name):
     link = start(vm, name)
-    began, awake = time.monotonic(), reading(link)
-    vm.park()
-    park_seconds = time.monotonic() - began
+    for _ in range(4):  # A tick that was just due at the freeze may rightly stop the copy: Go's does 1 time in 40.
+        began, awake = time.monotonic(), reading(link)
+        vm.park()
+        park_seconds = time.monotonic() - began
+        vm.stays_parked(2)
+        if "with no input to cause it" not in vm.gateway(name).reason:
+            break
+        vm.wake()
     assert vm.gateway(name).mode == "copy", vm.status().gateways
-    vm.stays_parked(2)
     second = reading(link)
     assert awake[0] <= second[0] < awake[0] + park_seconds + 0.2
     assert second[1] - awake[1] < (second[0] - awake[0]) / 0.05 + 3  # Nothing of the trial is left.
