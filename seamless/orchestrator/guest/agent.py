@@ -58,6 +58,8 @@ class AgentGuest(Guest):
         return answer
 
     def note_paused(self, is_paused: bool) -> None:
+        """A paused guest thaws nothing, so its lease stands still."""
+        super().note_paused(is_paused)
         if (left_seconds := self.frozen_until - time.monotonic()) <= 0:
             return
         if is_paused:

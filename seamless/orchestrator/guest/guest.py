@@ -33,7 +33,7 @@ class Guest(abc.ABC):
     can = Capability.NONE
 
     def __init__(self, hardware: Hardware) -> None:
-        self.was_reset = False
+        self.was_reset = self.is_paused = False
         self.is_setting_clock = False  # A pause would leave that request hanging.
         self.has_right_time = False  # It is known to, after its wake.
         self.frozen_until = math.inf  # on the monotonic clock. Until then it has surely not thawed its originals.
@@ -102,10 +102,11 @@ class Guest(abc.ABC):
     def after_wake(self, parked_seconds: float, for_work: bool = False) -> None:  # noqa: B027
         """Undo whatever is left of the park in it, and run its hooks."""
 
-    # With `COPIES`:
+    def note_paused(self, is_paused: bool) -> None:
+        """After a step has paused it, and before one resumes it."""
+        self.is_paused = is_paused
 
-    def note_paused(self, is_paused: bool) -> None:  # noqa: B027
-        """A paused guest thaws nothing."""
+    # With `COPIES`:
 
     def checkpoint(self, request: Checkpoint, timeout_seconds: float) -> Snapshot:
         raise NotImplementedError

@@ -308,6 +308,20 @@ def test_the_rehearsals_graft_shows_the_guest_that_the_park_goes_on(world, monke
     assert (delays, world.machine.now) == ({}, "paused")
 
 
+@pytest.mark.parametrize("step", ["rehearse", "trim"])
+def test_a_resume_from_outside_turns_round_a_step_that_squeezes_the_paused_vm(world, monkeypatch, step):
+    def resume(name):
+        if name == "cap.squeeze" and f"park.{step}.before" in world.points:
+            world.machine.now = "running"
+            monkeypatch.setattr(world.machine, "revision", lambda: 1)
+
+    world.on_point = resume
+    with contextlib.suppress(RolledBack):
+        world.park("swap")
+    world.assert_all_is_undone()
+    assert f"park.{step}.after" not in world.points
+
+
 def test_the_time_before_and_after_a_pause_adds_up_to_a_stall(world, monkeypatch):
     set_watchdogs(monkeypatch, False)
     slow_down(world, monkeypatch, {"libvirt.paused": 30, "libvirt.running": 30})
