@@ -35,6 +35,7 @@ def tend(cycle: Cycle) -> float:
 def give_way(cycle: Cycle) -> None:
     """Between the pieces of longer work. Raises `TurnedRound` if the VM must run, even for a moment."""
     cycle.yield_to_wakes()
+    cycle.notice_resume()
     tend(cycle)
     if due := due_wake(cycle):
         cycle.triggers.wake_for(due.kind, due.cause)

@@ -86,7 +86,7 @@ class Cycle:
         self.setting_clock: Callable[[], None] | None = None  # waits for what the present brief run has begun
         self.course = Course(vm.name, State.PARKED if record.state == State.PARKED else State.PARKING)
         self.triggers, self._yields_at = Triggers(), 0.0
-        self._paused_revision = 0
+        self._revision = 0  # the last at which `notice_resume` looked
         self.guest.is_wanted = lambda: self.course.state is State.PARKING and self._must_turn_round()
         self.log = ParkLog(host.journal, host.events, vm.name, record)
         self.traffic = Traffic(
@@ -141,18 +141,16 @@ class Cycle:
             self.triggers.wake_for("failure", STALLED)
         elif self.log.record.groups and time.monotonic() > self.guest.pause_by:
             self.triggers.wake_for("failure", "a server process was stopped for so long that its watchdog could fire")
-        elif not self.triggers.first and self._was_resumed():
-            self.triggers.wake_for("outside", "somebody else resumed it")
+        self.notice_resume()
         return self.triggers.first is not None
 
-    def _was_resumed(self) -> bool:
-        """While a step works on the paused VM. libvirt is asked only if something has changed."""
-        if not self.guest.is_paused or (revision := self.machine.revision()) == self._paused_revision:
-            return False
-        self._paused_revision = revision
-        with contextlib.suppress(SeamlessError):
-            return self.machine.state() == "running" and self.guest.is_paused
-        return False
+    def notice_resume(self) -> None:
+        """Between the pieces of work on the paused VM. libvirt is asked only if something has changed."""
+        if self.guest.is_paused and not self.triggers.first and (revision := self.machine.revision()) != self._revision:
+            self._revision = revision
+            with contextlib.suppress(SeamlessError):
+                if self.machine.state() == "running" and self.guest.is_paused:
+                    self.triggers.wake_for("outside", "somebody else resumed it")
 
     @property
     def client_waits(self) -> bool:

@@ -26,6 +26,7 @@ def deepen(cycle: Cycle, reason: str) -> None:
         raise Refused(f"{job} is under way")
     check_disk(before.hardware, cycle.traffic.nics)
     with cycle.host.admission.parking(proceed):
+        proceed()
         if cycle.strategy.in_swap:
             cycle.shelf.note_pages(before.hardware.pid, before.hardware.memory_bytes)
         try:

@@ -65,6 +65,8 @@ def take_over(cycle: Cycle) -> None:
         raise TurnedRound
     if record.strategy not in STRATEGIES:
         raise SeamlessError(f"this release does not know its strategy, {record.strategy}")
+    if cycle.strategy.pauses:
+        cycle.guest.note_paused(True)
     notice_interference(cycle)  # A guest that has run meanwhile may have thawed its originals.
     for group in record.groups if not cycle.triggers.first else ():
         gate.hand_over(group.token)

@@ -76,7 +76,8 @@ def test_a_caller_does_not_wait_for_the_wakes_of_other_vms(world, monkeypatch):
 
 
 @pytest.mark.parametrize("work", ["a second trim", "going to disk"])
-def test_an_alarm_is_kept_while_a_parked_vm_waits_in_line(world, work):
+@pytest.mark.parametrize("cause", ["a backup", "somebody else resumed it"])
+def test_an_alarm_is_kept_and_a_resume_noticed_while_a_parked_vm_waits_in_line(world, work, cause):
     world.park("swap")
     cycle, admission = world.lifecycle.cycle, world.lifecycle.cycle.host.admission
     with contextlib.ExitStack() as other_parks:
@@ -90,9 +91,12 @@ def test_an_alarm_is_kept_while_a_parked_vm_waits_in_line(world, work):
             world.settings = VmSettings(disk_after_seconds=0.01)
         parked_monitor.look_at(cycle)
         assert wait_until(lambda: waits, PATIENCE_SECONDS)
-        cycle.log.update(alarm_at=time.time(), alarm_cause="a backup", alarm_for_work=False)
+        if cause == "a backup":
+            cycle.log.update(alarm_at=time.time(), alarm_cause=cause, alarm_for_work=False)
+        else:
+            world.machine.now, world.machine.revision = "running", lambda: 1
         world.assert_all_is_undone()
-    assert world.history.last_wake.cause == "a backup"
+    assert world.history.last_wake.cause == cause
 
 
 @pytest.mark.parametrize(("for_work", "lead_seconds"), [(True, 30), (False, 0)])
