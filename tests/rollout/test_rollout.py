@@ -80,6 +80,16 @@ def test_a_missing_wheel_is_named(wheels):
     assert outcome.changed == UNCHANGED
 
 
+@pytest.mark.parametrize(("settings", "fails"), [("", True), ('{"debug": true}', True), ('{"iptables": false}', False)])
+def test_no_docker_is_installed_with_settings_that_could_cut_guests_off(wheels, settings, fails):
+    KVM2.run(f"mkdir /etc/docker; echo '{settings}' > /etc/docker/daemon.json")
+    try:
+        outcome = play("hosts.yml", "--check", fails=fails)
+    finally:
+        KVM2.run("rm -r /etc/docker")
+    assert outcome.says("could cut bridged guests off") == fails
+
+
 def test_clean_hosts_reach_a_passing_doctor(wheels):
     play("site.yml", seamless_batch=2)
     for host in HOSTS:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 UNITS = Path("/etc/systemd/system")
 COMMAND = Path("/usr/local/bin/seamless")
+DOCKER_SETTINGS = Path("/etc/docker/daemon.json")
 
 
 def text(path):
@@ -35,6 +36,13 @@ def packages():
 def has_unit(name):
     asking = ["systemctl", "cat", name]
     return bool(shutil.which("systemctl")) and not subprocess.run(asking, capture_output=True, check=False).returncode
+
+
+def is_docker_harmless():
+    try:
+        return json.loads(DOCKER_SETTINGS.read_bytes())["iptables"] is False
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
 
 
 def swap():
@@ -62,7 +70,8 @@ def main():
         "units": sorted({path.name for path in UNITS.rglob("seamless*.service")}),
         "etcd_unit": has_unit("etcd.service"),
         "owned": [path.name for path in root.glob("owned/*")],
-        "docker_configured": Path("/etc/docker/daemon.json").exists(),
+        "docker_configured": DOCKER_SETTINGS.exists(),
+        "docker_harmless": is_docker_harmless(),
         "manual_installation": (root / "pyvenv.cfg").exists(),
         "foreign_config": bool(config) and not config.startswith("# Written by SEaMLESS's Ansible roles"),
         "managed": (root / "releases").is_dir() or (root / "owned").is_dir(),

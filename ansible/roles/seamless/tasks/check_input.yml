@@ -20,3 +20,8 @@
     - about: swap file
       refuse: "{{ seamless_swap_file is not match('(/[\\w.-]+)+$') }}"
       because: seamless_swap_file must be an absolute path of letters, digits, dots and dashes, and not "{{ seamless_swap_file }}".
+    - about: Docker's settings
+      refuse: "{{ 'dockerd' not in seamless_found.programs and seamless_found.docker_configured and not seamless_found.docker_harmless }}"
+      because: >-
+        Docker has to be installed, and with the present /etc/docker/daemon.json it could cut bridged guests off the network.
+        Make that file a JSON object with "iptables": false, as in docs/reference/installing.md, or install Docker yourself.
