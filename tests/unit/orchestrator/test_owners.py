@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from seamless.client import Refused
-from seamless.orchestrator.cycle.strategies import STRATEGIES, Strategy
+from seamless.orchestrator.cycle.cycle import Cycle
 from seamless.orchestrator.vms import policies
 from seamless.protocol.idle import IgnoreRules, Usage
 from tests.unit.fake_fleet import eventually
@@ -139,7 +139,7 @@ def test_without_a_bound_an_inhibitor_lasts_and_the_operators_hold_always_does(h
 
 @pytest.mark.parametrize("jobs", [None, ()])
 def test_past_the_bound_an_idle_vm_is_squeezed_but_not_paused_and_why_says_so(host, guest, monkeypatch, jobs):
-    monkeypatch.setitem(STRATEGIES, "squeeze", Strategy((), pauses=False))
+    monkeypatch.setattr(Cycle, "squeezer", SimpleNamespace(squeeze=lambda *_: None, look=lambda *_: ""))
     operations, daemon = host.daemon.operations, host.daemon
     operations.policy("web", {"idle_after": "1s", "owner_overrides_last": "30m"})
     guest.usage = Usage(0, 0, ("backup",), park_requested=True, jobs=jobs)
