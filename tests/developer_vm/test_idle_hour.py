@@ -15,6 +15,7 @@ from tests.vm.real_vm import PATIENT, RealVm, checked, lab
 PACKAGES = ("chrony", "wireguard-tools", "docker.io", "iptables", "busybox-static")
 DEVICE = f"wg-{layout.SUFFIX}"
 TUNNEL = ("198.19.5.1", "198.19.5.2")
+HEALTH = "docker inspect -f '{{.State.Health.Status}}' box"
 GUEST_SETUP = """
 echo 'server 198.18.0.2 iburst' > /etc/chrony/sources.d/lab.sources; chronyc reload sources
 ip link add wg0 up type wireguard; ip addr add {tunnel[1]}/24 dev wg0; echo {key} > /run/wg.key
@@ -99,6 +100,7 @@ def _open_editor(vm):
 def _left_alone(vm, editor):
     """With automatic parking on. Afterwards each of its services must answer."""
     login = vm.login(*PATIENT)
+    eventually(lambda: login.run(f"sleep 1; {HEALTH}") == "healthy", 120)  # The first check waits for 30 s of running.
     edit = _open_editor(vm) if editor else lambda: None
     vm.policy(idle_after="20s", **({"heartbeat_max": "256 B"} if editor else {}))
     yield
@@ -108,7 +110,7 @@ def _left_alone(vm, editor):
     assert on_client("curl", "-sI", TUNNEL[1]).startswith("HTTP/1.1 200")
     assert on_client("curl", "-s", f"{vm.name}:8080") == "boxed\n"
     assert "198.18.0.2" in login.run("chronyc -n sources")
-    assert login.run("docker inspect -f '{{.State.Health.Status}}' box") == "healthy"
+    assert login.run(HEALTH) == "healthy"
 
 
 def test_it_stays_parked_through_heartbeats_and_a_wireguard_handshake(vm):
