@@ -129,7 +129,7 @@ def test_it_says_how_many_more_would_fit_from_the_most_that_were_awake(host):
 
 def test_no_time_is_lost_between_a_wake_and_the_next_park(host):
     host.define("web", "parked")
-    with host.client.keep_awake("web"):
+    with host.daemon.operations.keep_awake("web", "a test"):  # A client's hold ends a moment after its block.
         time.sleep(0.2)
     host.client.park("web")
     report = host.client.report()

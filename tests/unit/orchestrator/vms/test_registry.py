@@ -11,7 +11,7 @@ from tests.unit.fake_service import TENANT, TENANT_NAME, call_as
 
 def used(host, name, **policy):
     host.define(name, "parked", uuid="first", **policy)
-    with host.client.keep_awake(name):
+    with host.daemon.operations.keep_awake(name, "a test"):
         return host.client.status(name)
 
 
